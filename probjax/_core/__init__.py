@@ -1,0 +1,1 @@
+"""Pytrees, input checks and the kernel decorator."""

@@ -1,0 +1,116 @@
+"""Conversion of what users pass into arrays, on the host, before anything is compiled."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+# Rounding may be this share of a column's variation: it then adds 0.25% to its variance.
+_MAX_ROUNDING = 0.05
+_SAMPLED_ROWS = 512
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is known only to a JAX transformation."""
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def default_float() -> np.dtype:
+    """float32, or float64 where the user has turned it on."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def as_array(name: str, value: Any) -> Any:
+    """A NumPy or JAX array of real numbers. None, pandas' NA and masked entries become NaN."""
+    if isinstance(value, jax.Array):
+        array = value
+    elif isinstance(value, np.ma.MaskedArray):
+        array = value.astype(float).filled(np.nan)
+    else:
+        try:
+            array = np.asarray(value)
+            if array.dtype == object and hasattr(value, "to_numpy"):
+                array = value.to_numpy(dtype=float, na_value=np.nan)
+            elif array.dtype == object:
+                array = array.astype(float)
+        except jax.errors.TracerArrayConversionError:
+            array = jnp.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf" and array.dtype != jnp.bfloat16:
+        raise ValueError(f"{name} must hold real numbers, but its type is {array.dtype}")
+    return array
+
+
+def as_floats(name: str, value: Any) -> Any:
+    """An array in float32, or in float64 if that is enabled and `value` is not narrower."""
+    if type(value) in (int, float) and default_float() == np.float64:
+        return float(value)  # A Python scalar leaves float32 arrays in float32.
+    array = as_array(name, value)
+    if array.dtype == np.float32 or array.dtype == default_float():
+        return array
+    with np.errstate(over="ignore"):  # The value checks report the infinity.
+        return array.astype(default_float())
+
+
+def as_indices(name: str, value: Any) -> Any:
+    """An int32 array. Whole numbers stored as floats are accepted."""
+    array = as_array(name, value)
+    if array.dtype == np.int32:
+        return array
+    if isinstance(array, Tracer):
+        indices = array.astype(np.int32)
+        return jnp.where(indices == array, indices, np.iinfo(np.int32).min)
+    array = np.asarray(array)
+    with np.errstate(invalid="ignore"):
+        indices = array.astype(np.int32)
+    if (indices != array).any():
+        raise ValueError(f"{name} must hold integer indices, but has {array[indices != array][0]}")
+    return indices
+
+
+def as_data(name: str, value: Any, *, ordered: bool = False) -> Any:
+    """Like `as_floats`, but refuses data whose variation would be lost to rounding.
+
+    The variation of a column is its spread or, in `ordered` data, its change from row to row.
+    """
+    array = as_array(name, value)
+    floats = as_floats(name, array)
+    rounded = floats.dtype == np.float32 and array.dtype != np.float32
+    if rounded and array.ndim in (1, 2) and array.size and not isinstance(array, Tracer):
+        _check_detail(name, np.asarray(array), np.asarray(floats), ordered)
+    return floats
+
+
+def _check_detail(name: str, exact: np.ndarray, rounded: np.ndarray, ordered: bool) -> None:
+    stride = len(exact) // _SAMPLED_ROWS + 1
+    rows, rounded_rows = (_columns(array[::stride]) for array in (exact, rounded))
+    error = _mean_size(rounded_rows, rows)
+    variation = _mean_size(rows, np.roll(rows, rows.shape[1] // 2, axis=1))
+    if ordered:
+        following = _columns(exact[1::stride])
+        steps = _mean_size(following, rows[:, : following.shape[1]])
+        variation = np.where(steps > 0, steps, variation)
+    # Variation at the level of float64's own rounding is a constant, not detail.
+    lost = (error > _MAX_ROUNDING * variation) & (variation > 64 * np.finfo(float).eps * error * 2**24)
+    if lost.any():
+        column = int(lost.argmax())
+        raise ValueError(
+            f"{name} has detail that float32 would erase: column {column} varies by about "
+            f"{variation[column]:.3g}, and rounding would move it by {error[column]:.3g}. Subtract "
+            'an offset, or turn on float64 with jax.config.update("jax_enable_x64", True)'
+        )
+
+
+def _columns(rows: np.ndarray) -> np.ndarray:
+    return np.array(rows.T, dtype=float, order="C", ndmin=2)
+
+
+def _mean_size(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The mean of |a - b| in each row, over the entries where both are finite."""
+    with np.errstate(invalid="ignore"):
+        distance = np.abs(a - b)
+    known = np.isfinite(distance)
+    return distance.sum(1, where=known) / np.maximum(known.sum(1), 1)

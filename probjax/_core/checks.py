@@ -1,0 +1,115 @@
+"""Shape and value checks.
+
+A value check is written once, in JAX, and used in two ways. Inside a compiled kernel it yields
+a flag that turns the result into NaN. On concrete values it raises an error that says where.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from probjax._core.arrays import is_traced
+
+# Probabilities typed with a few digits are renormalised; anything further off is a mistake.
+SUM_TOLERANCE = 1e-4
+
+_verdicts: contextvars.ContextVar[list[Array] | None] = contextvars.ContextVar(
+    "verdicts", default=None
+)
+
+
+@contextlib.contextmanager
+def collecting(verdicts: list[Array] | None) -> Iterator[None]:
+    """Make `require` append its verdicts to a list or, given None, raise."""
+    token = _verdicts.set(verdicts)
+    try:
+        yield
+    finally:
+        _verdicts.reset(token)
+
+
+def require(name: str, demand: str, holds: Callable[..., Array], *arrays: Any) -> None:
+    """Demand that `holds(*arrays)` is true everywhere.
+
+    `holds` is a module-level function, so that its compilation is cached.
+    """
+    verdicts = _verdicts.get()
+    if verdicts is not None:
+        verdicts.append(jnp.all(holds(*arrays)))
+    elif not is_traced(arrays):
+        with jax.core.eval_context():
+            passed = np.asarray(jax.jit(holds)(*arrays))
+        if not passed.all():
+            index = tuple(int(i) for i in np.unravel_index(passed.argmin(), passed.shape))
+            entry = np.asarray(arrays[0])[index]
+            text = " ".join(np.array2string(np.asarray(entry), threshold=9, precision=6).split())
+            raise ValueError(f"{name} must {demand}, but {name}{list(index) or ''} is {text}")
+
+
+def shape_error(name: str, array: Any, wanted: str) -> ValueError:
+    """The error for an array whose shape is not the one described by `wanted`."""
+    return ValueError(f"{name} has shape {np.shape(array)}, but must have shape {wanted}")
+
+
+def with_shape(name: str, array: Any, axes: str, shape: tuple[int, ...]) -> Array:
+    """`array` if it has `shape`, whose axes are named in `axes`. A scalar stands for one entry."""
+    if np.shape(array) == shape:
+        return array
+    if np.size(array) == 1 and np.ndim(array) < len(shape) and np.prod(shape) == 1:
+        return jnp.reshape(array, shape)
+    raise shape_error(name, array, f"[{axes}] = {shape}" if shape else "(), a scalar")
+
+
+def as_rows(name: str, array: Array, axes: str, width: int | None) -> Array:
+    """Data with one row per point or step, NaN where missing. One column may be a vector."""
+    rows = array[:, None] if array.ndim == 1 else array
+    if rows.ndim != 2 or rows.shape[1] == 0 or width not in (None, rows.shape[1]):
+        sizes = "" if width is None else f" = ({axes[0]}, {width})"
+        raise shape_error(name, array, f"[{axes}]{sizes}")
+    require_no_infinity(name, array)
+    return rows
+
+
+def require_no_infinity(name: str, array: Array) -> None:
+    require(name, f"have no inf in {array.dtype} (NaN marks a missing value)", _not_inf, array)
+
+
+def require_finite(name: str, array: Array) -> None:
+    require(name, "be finite", jnp.isfinite, array)
+
+
+def require_non_negative(name: str, array: Array) -> None:
+    require(name, "be finite and not negative", _non_negative, array)
+
+
+def require_indices(name: str, indices: Array, start: int, stop: int) -> None:
+    require(name, f"hold indices from {start} to {stop - 1}", _in_range, indices, start, stop)
+
+
+def normalized(name: str, probs: Array) -> Array:
+    """Probabilities over the last axis, rid of rounding, and differentiated as given."""
+    require(name, "be probabilities that sum to 1", is_distribution, probs)
+    return probs / lax.stop_gradient(probs.sum(-1, keepdims=True))
+
+
+def is_distribution(probs: Array) -> Array:
+    slack = SUM_TOLERANCE + 4 * jnp.finfo(probs.dtype).eps
+    return (jnp.abs(probs.sum(-1) - 1) <= slack) & (probs.min(-1) >= 0)
+
+
+def _not_inf(array: Array) -> Array:
+    return ~jnp.isinf(array)
+
+
+def _non_negative(array: Array) -> Array:
+    return (array >= 0) & (array < jnp.inf)
+
+
+def _in_range(indices: Array, start: int, stop: int) -> Array:
+    return (indices >= start) & (indices < stop)

@@ -1,0 +1,123 @@
+"""The decorator that turns a statement of mathematics into a public function."""
+
+import contextvars
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from probjax._core import checks
+from probjax._core.arguments import STANDARD, Argument, Static
+from probjax._core.arrays import is_traced
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_FINE, _UNCONVERGED, _INVALID = range(3)
+_convergence: contextvars.ContextVar[list[Array]] = contextvars.ContextVar("convergence")
+
+
+class ConvergenceWarning(RuntimeWarning):
+    """An iteration stopped before it met its tolerance."""
+
+
+def full_precision(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep matrix products out of TF32. Derivative rules need it too: they are traced later."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def warn_unless(converged: Array) -> None:
+    """Have the kernel that is being traced warn, on a plain call, if `converged` is false."""
+    _convergence.get().append(converged)
+
+
+def kernel(
+    *, advice: str = "", **kinds: Argument
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Convert, check and compile: `kinds` says how for each argument not in `STANDARD`.
+
+    The value checks are compiled with the body, where they cost little and also cover traced
+    values. Only a failure, or a call under a transformation, repeats them to raise an error.
+    `advice` completes the warning that `warn_unless` asks for.
+    """
+
+    def decorate(body: Callable[P, R]) -> Callable[P, R]:
+        signature = inspect.signature(body)
+        defaults = {name: p.default for name, p in signature.parameters.items()}
+        table = {name: kinds.get(name) or STANDARD[name] for name in defaults}
+
+        def check(values: list[Any], verdicts: list[Array] | None) -> dict[str, Any]:
+            arguments = dict(zip(table, values, strict=True))
+            with checks.collecting(verdicts):
+                for name, value in arguments.items():
+                    if isinstance(value, Static):
+                        arguments[name] = value.value
+                    elif value is not None:
+                        arguments[name] = table[name].check(name, value, arguments)
+            return arguments
+
+        @jax.jit
+        @full_precision
+        def compiled(values: list[Any]) -> tuple[R, Array]:
+            verdicts, convergence = [], []
+            arguments = check(_in_one_precision(values), verdicts)
+            token = _convergence.set(convergence)
+            try:
+                result = body(**arguments)  # pyright: ignore
+            finally:
+                _convergence.reset(token)
+            valid, converged = (jnp.all(jnp.array(flags, bool)) for flags in (verdicts, convergence))
+            status = jnp.where(valid, jnp.where(converged, _FINE, _UNCONVERGED), _INVALID)
+            return jax.tree.map(lambda leaf: _spoil_unless(valid, leaf), result), status
+
+        @functools.wraps(body)
+        def public(*args: P.args, **kwargs: P.kwargs) -> R:
+            given = signature.bind(*args, **kwargs).arguments
+            values = []
+            for name, kind in table.items():
+                value = given.get(name, defaults[name])
+                omitted = value is None and defaults[name] is None
+                values.append(None if omitted else kind.convert(name, value))
+            result, status = compiled(values)
+            status = None if is_traced(status) else np.asarray(status)
+            if status is None or status == _INVALID:
+                with jax.ensure_compile_time_eval():
+                    check(_in_one_precision(values), None)
+            elif status == _UNCONVERGED:
+                message = f"{body.__name__} did not converge: {advice}"
+                warnings.warn(message, ConvergenceWarning, stacklevel=2)
+            return result
+
+        return public
+
+    return decorate
+
+
+def _in_one_precision(values: list[Any]) -> list[Any]:
+    """Give all floats the widest of their types, and at least float32."""
+    leaves, structure = jax.tree.flatten(values)
+    is_float = [jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating) for leaf in leaves]
+    widest = jnp.result_type(float, *(x for x, f in zip(leaves, is_float, strict=True) if f))
+    dtype = jnp.promote_types(widest, jnp.float32)
+    return structure.unflatten(
+        jnp.asarray(x, dtype) if f else x for x, f in zip(leaves, is_float, strict=True)
+    )
+
+
+def _spoil_unless(valid: Array, leaf: Array) -> Array:
+    if jnp.issubdtype(leaf.dtype, jnp.floating):
+        # A product, unlike a selection, spoils the derivative too.
+        return leaf * jnp.where(valid, 1, jnp.nan).astype(leaf.dtype)
+    return leaf & valid if leaf.dtype == bool else jnp.where(valid, leaf, -1)

@@ -1,0 +1,80 @@
+"""Base classes of models and results."""
+
+import dataclasses
+from typing import Any, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from probjax._core.arrays import as_floats
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
+class Pytree:
+    """Subclasses are frozen dataclasses whose fields are the children of a JAX pytree."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        names = [field.name for field in dataclasses.fields(cls)]  # pyright: ignore
+        keys = [jax.tree_util.GetAttrKey(name) for name in names]
+
+        def flatten(tree: Pytree) -> tuple[list[Any], None]:
+            return [getattr(tree, name) for name in names], None
+
+        def unflatten(_: None, children: Any) -> Pytree:
+            # JAX rebuilds trees around arbitrary objects, so __init__ must not see them.
+            tree = object.__new__(cls)
+            tree.__dict__.update(zip(names, children, strict=True))
+            return tree
+
+        jax.tree_util.register_pytree_with_keys(
+            cls, lambda tree: (zip(keys, flatten(tree)[0], strict=True), None), unflatten, flatten
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with the named fields changed."""
+        return dataclasses.replace(self, **changes)  # pyright: ignore
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={_brief(value)}" for name, value in vars(self).items() if value is not None)
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+
+class Model(Pytree):
+    """A pytree that users build: lists, NumPy and pandas values become JAX arrays.
+
+    Fields hold floats unless their metadata names another `convert`. Shapes and values are
+    checked when a kernel takes the model, so that stacks of models and gradients can be built.
+    """
+
+    def __post_init__(self) -> None:
+        fields = dataclasses.fields(self)  # pyright: ignore
+        if self._names_axes(fields):
+            return
+        for field in fields:
+            value = getattr(self, field.name)
+            numeric = isinstance(value, int | float | list | tuple) or hasattr(value, "__array__")
+            if numeric and not isinstance(value, bool):
+                array = field.metadata.get("convert", as_floats)(field.name, value)
+                if not isinstance(array, jax.Array):
+                    # A model built from constants inside `jit` stays concrete, and checkable.
+                    with jax.ensure_compile_time_eval():
+                        array = jnp.array(array)
+                object.__setattr__(self, field.name, array)
+
+    def _names_axes(self, fields: tuple[dataclasses.Field, ...]) -> bool:
+        """Whether this is an `in_axes` for `vmap`, such as MDP(None, 0, None)."""
+        required = [getattr(self, f.name) for f in fields if f.default is dataclasses.MISSING]
+        only_axes = all(type(leaf) is int for leaf in jax.tree.leaves(self))
+        return only_axes and any(value is None for value in required)
+
+
+def _brief(value: Any) -> str:
+    if not isinstance(value, jax.Array | np.ndarray):
+        return repr(value)
+    if value.size > 4 or isinstance(value, jax.core.Tracer):
+        return f"{value.dtype}{list(value.shape)}"
+    text = np.array2string(np.asarray(value), precision=4, separator=", ")
+    return " ".join(text.split())

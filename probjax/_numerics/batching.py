@@ -1,0 +1,40 @@
+"""Branches and loops that stay cheap under `vmap`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+@jax.custom_batching.custom_vmap
+def all_in_batch(flag: Array) -> Array:
+    """`flag`, or under `vmap` whether it holds for every member.
+
+    A batched predicate makes `lax.cond` run both branches. This one is never batched, so use it
+    to choose a shortcut whose alternative is right for every member. Booleans carry no
+    derivative, which keeps `custom_vmap` out of reverse mode.
+    """
+    return flag
+
+
+@all_in_batch.def_vmap
+def _(axis_size: int, in_batched: Any, flag: Array) -> tuple[Array, bool]:
+    return all_in_batch(jnp.all(flag)), False
+
+
+def any_in_batch(flag: Array) -> Array:
+    return ~all_in_batch(~flag)
+
+
+def select(flag: Array, chosen: T, otherwise: T) -> T:
+    """`jnp.where` on pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
+
+
+def update_if(flag: Array, update: Callable[[], T], otherwise: T) -> T:
+    """`update()` if `flag`. Under `vmap` the work is skipped when no member needs it."""
+    return lax.cond(any_in_batch(flag), lambda: select(flag, update(), otherwise), lambda: otherwise)

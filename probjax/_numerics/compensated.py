@@ -1,0 +1,46 @@
+"""Sums and products that keep what rounding would lose."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded a + b, and its exact error (Knuth)."""
+    total = a + b
+    b_part = total - a
+    return total, (a - (total - b_part)) + (b - b_part)
+
+
+def exact_products(a: Array, b: Array) -> list[Array]:
+    """Four terms, largest first, that add up to a * b.
+
+    Each is a product of half-length numbers, so it is exact whether or not the compiler fuses
+    it with a later addition.
+    """
+    return [x * y for x in _halves(a) for y in _halves(b)]
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    info = jnp.finfo(x.dtype)
+    high = lax.reduce_precision(x, info.nexp, (info.nmant + 1) // 2 - 1)
+    return high, x - high
+
+
+def accurate_sum(terms: list[Array]) -> tuple[Array, Array]:
+    """The sum of `terms` as a rounded value and a correction: twice the working precision."""
+    total, correction = terms[0], jnp.zeros_like(terms[0])
+    for term in terms[1:]:
+        total, error = two_sum(total, term)
+        correction += error
+    return total, correction
+
+
+def accurate_reduce(total: Array, correction: Array, axis: int) -> tuple[Array, Array]:
+    """Add up the pairs of `accurate_sum` along an axis, keeping their precision."""
+
+    def add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        high, error = two_sum(a[0], b[0])
+        return high, a[1] + b[1] + error
+
+    zero = jnp.zeros((), total.dtype)
+    return lax.reduce((total, correction), (zero, zero), add, (axis,))

@@ -1,0 +1,18 @@
+"""Gaussian mixtures: scoring, sampling and learning by EM."""
+
+from probjax.gmm._inference import log_prob, posterior, sample
+from probjax.gmm._learning import e_step, em, fit, fit_labeled, m_step
+from probjax.gmm._model import GMM, Statistics
+
+__all__ = [
+    "GMM",
+    "Statistics",
+    "e_step",
+    "em",
+    "fit",
+    "fit_labeled",
+    "log_prob",
+    "m_step",
+    "posterior",
+    "sample",
+]

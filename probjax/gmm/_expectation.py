@@ -1,0 +1,119 @@
+"""The E-step: one pass over the points, in chunks, that keeps nothing per point."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from probjax._numerics import gaussian
+from probjax._numerics.batching import all_in_batch
+from probjax._numerics.linalg import diagonal, matvec
+from probjax._numerics.scan import sum_chunks
+from probjax.gmm._model import GMM, Points, Statistics, overall_moments, variances
+from probjax.gmm._scores import Scorer, log_determinants, mix, with_scorer
+
+# Where expanding the quadratic form pays for its set-up and its extra features.
+_EXPANDED_MAX_DIMENSION = 8
+_EXPANDED_MIN_POINTS = 2**13
+_EXPANDED_CHUNK_ENTRIES = 2**19
+# Expanding multiplies rounding errors by the square of a component's distance from the centre,
+# in its own standard deviations. This limits them to about 1e-4 in float32.
+_EXPANDED_MAX_GROWTH = 2000
+
+
+def expect(model: GMM, points: Points, complete: Array, units: Array | float = 1.0) -> Statistics:
+    """The expected moments about `model.means`, with the log-likelihood per `units`."""
+    num_points, dimension = points.x.shape
+    if (
+        model.covs.ndim < 3
+        or dimension > _EXPANDED_MAX_DIMENSION
+        or num_points < _EXPANDED_MIN_POINTS
+    ):
+        return centred_statistics(model, points, complete, units)
+    centre = lax.stop_gradient(overall_moments(model.weights, model.means, variances(model))[0])
+    offsets = model.means - centre
+    promising = all_in_batch(complete & _can_expand(offsets, model.covs))
+    stats = lax.cond(
+        promising,
+        lambda: expanded_statistics(model, points, centre, units),
+        lambda: Statistics(*map(jnp.zeros_like, (model.weights, offsets, model.covs, centre[0]))),
+    )
+    # The points may be packed far more tightly than the model that scored them.
+    shifts = stats.sums / stats.counts[:, None]
+    covs = stats.squares / stats.counts[:, None, None] - gaussian.outer(shifts, full=True)
+    return lax.cond(
+        promising & all_in_batch(_can_expand(offsets + shifts, covs)),
+        lambda: stats,
+        lambda: centred_statistics(model, points, complete, units),
+    )
+
+
+def centred_statistics(
+    model: GMM, points: Points, complete: Array, units: Array | float
+) -> Statistics:
+    """The general way: subtract each mean from each point."""
+
+    def run(score: Scorer, size: int) -> Statistics:
+        def statistics(chunk: Points, is_new: Array) -> Statistics:
+            scores = score(chunk.x.T)
+            shares, total = _assign(model, scores.log_densities, chunk, is_new)
+            full = model.covs.ndim == 3
+            counts, sums, squares = gaussian.weighted_moments(shares, scores.deviations, full=full)
+            if scores.gap_covs is not None:
+                squares += jnp.einsum("kn,k...n->k...", shares, scores.gap_covs)
+            return Statistics(counts, sums, squares, total)
+
+        return sum_chunks(statistics, points, size)
+
+    return with_scorer(model, units, complete, run)
+
+
+def expanded_statistics(
+    model: GMM, points: Points, centre: Array, units: Array | float
+) -> Statistics:
+    """The fast way: scores and moments are both linear in the features [1, x] [1, x]'."""
+    size, dimension = model.means.shape
+    scales = lax.stop_gradient(jnp.sqrt(variances(model).max(0)))
+    offsets = (model.means - centre) / scales
+    rows, columns = np.triu_indices(dimension + 1)
+
+    whiteners = gaussian.whitener(model.covs)
+    scaled = whiteners * scales
+    affine = jnp.concatenate([-matvec(scaled, offsets)[..., None], scaled], axis=-1)
+    form = (affine.mT @ affine)[:, rows, columns] * np.where(rows == columns, 1, 2)
+    constant = gaussian.log_density(form[:, :1], log_determinants(whiteners, units), dimension)
+    coefficients = jnp.concatenate([constant, -0.5 * form[:, 1:]], axis=1)
+
+    def moments(chunk: Points, is_new: Array) -> tuple[Array, Array]:
+        x = lax.optimization_barrier(jnp.stack([(chunk.x[:, i] - centre[i]) * (1 / scales[i]) for i in range(dimension)]))
+        products = (x[i] * x[i:] for i in range(dimension))
+        features = jnp.concatenate([jnp.ones_like(x[:1]), x, *products])
+        shares, total = _assign(model, coefficients @ features, chunk, is_new)
+        return jnp.inner(features, shares), total
+
+    chunk_size = max(256, _EXPANDED_CHUNK_ENTRIES // (len(rows) + size))
+    packed, total = sum_chunks(moments, points, chunk_size)
+    position = np.zeros((dimension + 1, dimension + 1), int)
+    position[rows, columns] = position[columns, rows] = np.arange(len(rows))
+    raw = packed.T[:, position]
+    counts, raw_sums = raw[:, 0, 0], raw[:, 0, 1:]
+    sums = raw_sums - counts[:, None] * offsets
+    squares = raw[:, 1:, 1:] - offsets[..., None] * raw_sums[:, None] - sums[..., None] * offsets[:, None]
+    return Statistics(counts, sums * scales, squares * gaussian.outer(scales, full=True), total)
+
+
+def _can_expand(offsets: Array, covs: Array) -> Array:
+    offsets, covs = lax.stop_gradient((offsets, covs))
+    reach = jnp.abs(offsets) + jnp.sqrt(diagonal(covs))
+    growth = jnp.square(matvec(jnp.abs(gaussian.whitener(covs)), reach)).sum(-1)
+    return (growth <= _EXPANDED_MAX_GROWTH).all()
+
+
+def _assign(model: GMM, log_densities: Array, chunk: Points, is_new: Array) -> tuple[Array, Array]:
+    """Share each point's weight among the components; also the chunk's log-likelihood."""
+    if chunk.labels is not None:
+        allowed = (chunk.labels < 0) | (chunk.labels == jnp.arange(len(model.weights))[:, None])
+        log_densities = jnp.where(allowed, log_densities, -jnp.inf)
+    probs, log_probs = mix(model.weights, log_densities)
+    weights = is_new if chunk.weights is None else is_new * chunk.weights
+    weights = weights.astype(probs.dtype)
+    return probs * weights, (log_probs * weights).sum()

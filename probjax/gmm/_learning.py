@@ -1,0 +1,246 @@
+"""Learning mixtures from data."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from probjax._core.arguments import NON_NEGATIVE, count, one_of, some_of
+from probjax._core.kernel import kernel, warn_unless
+from probjax._numerics.batching import update_if
+from probjax._numerics.em import Algorithm, Fit, run_em
+from probjax._numerics.gaussian import outer
+from probjax.gmm import _model
+from probjax.gmm._expectation import expect
+from probjax.gmm._maximization import (
+    COVARIANCE_TYPES,
+    FIELDS,
+    Constraints,
+    covariance_type,
+    maximize,
+    with_covariance,
+)
+from probjax.gmm._model import GMM, Points, Statistics, overall_moments, variances
+from probjax.gmm._starts import from_partition, k_means
+
+_MAX_ITERS = 1000
+_TOL = 1e-6
+# Restarts are compared after a short run; only the best is then taken to `tol`.
+_TRIAL_ITERS = 50
+_TRIAL_TOL = 2e-4
+
+_ADVICE = "raise max_iters or tol"
+_COVARIANCE = one_of(*COVARIANCE_TYPES)
+_TRAINING = {
+    "x": _model.TRAINING_POINTS,
+    "weights": _model.TRAINING_WEIGHTS,
+    "covariance": _COVARIANCE,
+    "ridge": NON_NEGATIVE,
+}
+
+
+@kernel(model=_model.MODEL, x=_model.POINTS, weights=_model.WEIGHTS, labels=_model.LABELS)
+def e_step(
+    model: GMM,
+    x: Float[Array, "N D"],
+    *,
+    weights: Float[Array, " N"] | None = None,
+    labels: Int[Array, " N"] | None = None,
+) -> Statistics:
+    """The expected sufficient statistics of `x`. `weights` and `labels` are as in `em`.
+
+    >>> model = GMM([0.5, 0.5], [-9, 9], [1, 1])
+    >>> (e_step(model, [-9, -8]) + e_step(model, [9])).counts.tolist()
+    [2.0, 1.0]
+    """
+    return expect(model, Points(x, weights, labels), ~jnp.isnan(x).any())
+
+
+@kernel(
+    model=_model.MODEL,
+    stats=_model.STATISTICS,
+    covariance=_COVARIANCE,
+    learn=some_of(*FIELDS),
+    ridge=NON_NEGATIVE,
+)
+def m_step(
+    model: GMM,
+    stats: Statistics,
+    *,
+    covariance: str | None = None,
+    learn: tuple[str, ...] = FIELDS,
+    ridge: float | Array = 0.0,
+) -> GMM:
+    """The most likely mixture given `stats`, which `e_step` computed under `model`.
+
+    The options are as in `em`.
+
+    >>> model = GMM([1], [0], [1])
+    >>> m_step(model, e_step(model, [1, 3]))
+    GMM(weights=[1.], means=[[2.]], covs=[1.])
+    """
+    if covariance in ("full", "tied") and model.covs.ndim < 3:
+        raise ValueError(f"covariance={covariance!r} needs a model whose covs is [K, D, D]")
+    constraints = Constraints(covariance or covariance_type(model), frozenset(learn))
+    return maximize(model, stats, jnp.asarray(ridge), constraints, model)
+
+
+@kernel(
+    advice=_ADVICE, model=_model.MODEL, labels=_model.LABELS, learn=some_of(*FIELDS), **_TRAINING
+)
+def em(
+    model: GMM,
+    x: Float[Array, "N D"],
+    *,
+    max_iters: int = _MAX_ITERS,
+    tol: float | Array = _TOL,
+    weights: Float[Array, " N"] | None = None,
+    labels: Int[Array, " N"] | None = None,
+    learn: tuple[str, ...] = FIELDS,
+    covariance: str | None = None,
+    ridge: float | Array = 0.0,
+    progress: bool = False,
+) -> Fit[GMM]:
+    """Improve `model` by expectation-maximisation (Dempster, Laird and Rubin, 1977).
+
+    Args:
+        model: the starting point.
+        x: the points, NaN where a coordinate is missing.
+        max_iters: the most iterations to make.
+        tol: stop when an iteration gains at most this many nats per point; 0 never stops early.
+        weights: how many times each point counts.
+        labels: each point's component, or -1 where it is unknown.
+        learn: the fields to learn; the others stay as given.
+        covariance: "full", "tied", "diag" or "spherical"; by default the shape of `model.covs`.
+        ridge: the share of each column's overall variance to add to every component's.
+        progress: whether to show a progress bar.
+
+    >>> result = em(GMM([0.5, 0.5], [0, 8], [1, 1]), [0, 2, 19, 21])
+    >>> result.model.means.round(3).tolist(), bool(result.converged)
+    ([[1.0], [20.0]], True)
+    """
+    constraints = Constraints(covariance or covariance_type(model), frozenset(learn))
+    if "covs" in learn:
+        model = with_covariance(model, constraints.covariance)
+    result = _em(model, Points(x, weights, labels), ridge, constraints, max_iters, tol, progress)
+    warn_unless(result.converged | (tol == 0))
+    return result
+
+
+@kernel(advice=_ADVICE, num_components=count(1), restarts=count(1), **_TRAINING)
+def fit(
+    key: PRNGKeyArray,
+    x: Float[Array, "N D"],
+    num_components: int,
+    *,
+    covariance: str = "full",
+    restarts: int = 5,
+    max_iters: int = _MAX_ITERS,
+    tol: float | Array = _TOL,
+    weights: Float[Array, " N"] | None = None,
+    ridge: float | Array = 0.0,
+    progress: bool = False,
+) -> Fit[GMM]:
+    """Learn a mixture from nothing: run `em` from the best of `restarts` k-means++ starts.
+
+    The other options are as in `em`. `history` and `num_iters` describe the final run.
+
+    >>> result = fit(jax.random.key(0), [0, 2, 19, 21], 2)
+    >>> sorted(result.model.means.round(3).tolist())
+    [[1.0], [20.0]]
+    """
+    points, constraints = Points(x, weights), Constraints(covariance)
+    fixed_points, fixed_ridge = lax.stop_gradient((points, jnp.asarray(ridge)))
+
+    def trial(key: PRNGKeyArray) -> tuple[GMM, Array]:
+        labelled = fixed_points._replace(labels=k_means(key, fixed_points, num_components))
+        model = from_partition(labelled, num_components, covariance, fixed_ridge)
+        result = _em(model, fixed_points, fixed_ridge, constraints, _TRIAL_ITERS, _TRIAL_TOL)
+        return result.model, result.log_likelihood
+
+    models, totals = lax.map(trial, jax.random.split(key, restarts))
+    best = jnp.nanargmax(totals)
+    model = jax.tree.map(lambda leaf: leaf[best], models)
+    result = _em(model, points, ridge, constraints, max_iters, tol, progress)
+    warn_unless(result.converged | (tol == 0))
+    return result
+
+
+@kernel(
+    advice="the gaps in x leave the classes poorly determined; use em(labels=...)",
+    labels=_model.LABELS,
+    num_components=count(1),
+    **_TRAINING,
+)
+def fit_labeled(
+    x: Float[Array, "N D"],
+    labels: Int[Array, " N"],
+    num_components: int,
+    *,
+    covariance: str = "full",
+    weights: Float[Array, " N"] | None = None,
+    ridge: float | Array = 0.0,
+) -> GMM:
+    """The most likely mixture when every point's component is known.
+
+    That is each class's share, mean and covariance. With NaN in `x` there is no closed form,
+    and EM finds the maximum. A class without points gets weight 0.
+
+    >>> fit_labeled([0, 2, 17, 23], [0, 0, 1, 1], 2, covariance="spherical")
+    GMM(weights=[0.5, 0.5], means=[[ 1.], [20.]], covs=[1., 9.])
+    """
+    points = Points(x, weights, labels)
+    model = from_partition(points, num_components, covariance, jnp.asarray(ridge))
+
+    def fill_gaps() -> tuple[GMM, Array]:
+        result = _em(model, points, ridge, Constraints(covariance), _MAX_ITERS, _TOL / 10)
+        return result.model, result.converged
+
+    model, converged = update_if(jnp.isnan(x).any(), fill_gaps, (model, jnp.array(True)))
+    warn_unless(converged)
+    return model
+
+
+class _Problem(NamedTuple):
+    points: Points
+    complete: Array
+    units: Array
+    ridge: Array
+    start: GMM
+
+
+def _em(
+    model: GMM,
+    points: Points,
+    ridge: float | Array,
+    constraints: Constraints,
+    max_iters: int,
+    tol: float | Array,
+    progress: bool = False,
+) -> Fit[GMM]:
+    # Likelihoods per standard deviation are small numbers in any unit, so small gains show.
+    _, overall = lax.stop_gradient(overall_moments(model.weights, model.means, variances(model)))
+    units = jnp.sqrt(overall)
+    seen = ~jnp.isnan(points.x)
+    weights = jnp.ones_like(points.x[:, 0]) if points.weights is None else points.weights
+    offset = (weights * jnp.where(seen, jnp.log(units), 0).sum(1)).sum()
+    problem = _Problem(points, seen.all(), units, jnp.asarray(ridge), model)
+    algorithm = Algorithm(functools.partial(_step, constraints), _scales)
+    result = run_em(algorithm, model, problem, weights.sum(), max_iters, tol, progress)
+    return result.replace(
+        log_likelihood=result.log_likelihood - offset, history=result.history - offset
+    )
+
+
+def _step(constraints: Constraints, model: GMM, problem: _Problem) -> tuple[GMM, Array]:
+    stats = expect(model, problem.points, problem.complete, problem.units)
+    return maximize(model, stats, problem.ridge, constraints, problem.start), stats.log_likelihood
+
+
+def _scales(model: GMM) -> GMM:
+    deviations = jnp.sqrt(variances(model))
+    covs = outer(deviations, full=True) if model.covs.ndim == 3 else model.covs
+    return GMM(jnp.ones_like(model.weights), deviations, covs)

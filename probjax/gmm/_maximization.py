@@ -1,0 +1,96 @@
+"""The M-step: from expected moments to a mixture whose covariances are never singular."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from probjax._numerics.gaussian import outer
+from probjax._numerics.linalg import diagonal, smallest_variance, symmetrize
+from probjax.gmm._model import GMM, Statistics, overall_moments, variances
+
+COVARIANCE_TYPES = ("full", "tied", "diag", "spherical")
+FIELDS = ("weights", "means", "covs")
+
+# A correlation matrix whose smallest eigenvalue is under this many roundings counts as singular.
+_SINGULAR_ROUNDINGS = 100
+
+
+class Constraints(NamedTuple):
+    """The type of covariance, and the fields that may change."""
+
+    covariance: str
+    learn: frozenset[str] = frozenset(FIELDS)
+
+
+def covariance_type(model: GMM) -> str:
+    return {1: "spherical", 2: "diag", 3: "full"}[model.covs.ndim]
+
+
+def with_covariance(model: GMM, covariance: str) -> GMM:
+    """`model` with its covariances in the shape of the given type."""
+    spreads = variances(model)
+    if covariance == "spherical":
+        covs = model.covs if model.covs.ndim == 1 else spreads.mean(1)
+    elif covariance == "diag":
+        covs = spreads
+    else:
+        covs = model.covs if model.covs.ndim == 3 else _diagonal_matrices(spreads)
+    return model.replace(covs=covs)
+
+
+def maximize(
+    model: GMM, stats: Statistics, ridge: Array, constraints: Constraints, given: GMM
+) -> GMM:
+    """The most likely mixture, from moments about `model.means`.
+
+    Fields that are not learned, and components without data, are taken from `given`.
+    """
+    full = stats.squares.ndim == 3
+    weights = stats.counts / stats.counts.sum()
+    alive = weights > jnp.finfo(weights.dtype).eps ** 2
+    counts = jnp.where(alive, stats.counts, 1)
+    shifts = stats.sums / counts[:, None]
+    means = given.means
+    if "means" in constraints.learn:
+        means = jnp.where(alive[:, None], model.means + shifts, means)
+
+    seconds = stats.squares / counts.reshape(-1, *[1] * (stats.squares.ndim - 1))
+    # The scatter is about the mean as stored, which differs from the sample's by rounding.
+    scatter = seconds - outer(shifts, full=full) + outer(shifts - (means - model.means), full=full)
+    if constraints.covariance == "tied":
+        scatter, seconds = (
+            jnp.broadcast_to(jnp.tensordot(weights, x, 1), x.shape) for x in (scatter, seconds)
+        )
+    covs = _regularize(GMM(weights, means, scatter), seconds, ridge)
+    covs = with_covariance(GMM(weights, means, covs), constraints.covariance).covs
+    if constraints.covariance != "tied":
+        kept = with_covariance(given, constraints.covariance).covs
+        covs = jnp.where(alive.reshape(-1, *[1] * (covs.ndim - 1)), covs, kept)
+    return GMM(
+        weights if "weights" in constraints.learn else given.weights,
+        means,
+        covs if "covs" in constraints.learn else given.covs,
+    )
+
+
+def _regularize(model: GMM, seconds: Array, ridge: Array) -> Array:
+    """Add the ridge, and lift covariances that are singular to working precision."""
+    eps = float(jnp.finfo(seconds.dtype).eps)
+    spreads = variances(model)
+    _, overall = overall_moments(model.weights, model.means, spreads)
+    # Repeated points get a tiny share of the column's variance, a constant column its resolution.
+    floor = jnp.maximum(eps**1.5 * overall, jnp.square(eps / 4 * model.means))
+    floor = jnp.maximum(floor, smallest_variance(seconds.dtype) / eps)
+    lift = ridge * overall + jnp.where(spreads < floor, floor - spreads, 0)
+    noise = _SINGULAR_ROUNDINGS * eps * (diagonal(seconds) if seconds.ndim == 3 else seconds)
+    if seconds.ndim == 2:
+        return spreads + lift + jnp.where(spreads + lift < noise, noise, 0)
+    covs = symmetrize(model.covs) + _diagonal_matrices(lift)
+    noise = _diagonal_matrices(noise)
+    singular = jnp.isnan(jnp.linalg.cholesky(lax.stop_gradient(covs - noise))[:, -1:, -1:])
+    return covs + jnp.where(singular, noise, 0)
+
+
+def _diagonal_matrices(diagonals: Array) -> Array:
+    return diagonals[..., None] * jnp.eye(diagonals.shape[-1], dtype=diagonals.dtype)

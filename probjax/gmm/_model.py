@@ -1,0 +1,160 @@
+"""The mixture, its sufficient statistics, and the checks on both and on data."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from probjax._core import checks
+from probjax._core.arguments import Argument, Arguments, instance_of
+from probjax._core.arrays import as_data, as_floats, as_indices
+from probjax._core.pytree import Model, Pytree
+from probjax._numerics.gaussian import checked_cov
+from probjax._numerics.linalg import diagonal
+
+
+class GMM(Model):
+    """p(x) = sum over k of weights[k] N(x | means[k], covs[k]).
+
+    `covs` is [K, D, D] for full or tied covariances, [K, D] for diagonal ones and [K] for
+    spherical ones. In one dimension `means` may be [K].
+
+    >>> GMM([0.5, 0.5], [-1, 1], [1, 2])
+    GMM(weights=[0.5, 0.5], means=[-1., 1.], covs=[1., 2.])
+    """
+
+    weights: Float[Array, " K"]
+    means: Float[Array, "K D"]
+    covs: Float[Array, "K D D"] | Float[Array, "K D"] | Float[Array, " K"]
+
+
+class Statistics(Pytree):
+    """What `e_step` learns from data. Those of one model on several shards add up with `+`.
+
+    The moments are taken about the model's means, which keeps them accurate at any offset.
+
+    Attributes:
+        counts: the weight of the points in each component.
+        sums: the weighted sum of x - means[k].
+        squares: that of its outer product; only the diagonal if the model's `covs` is not full.
+        log_likelihood: the total over the points.
+    """
+
+    counts: Float[Array, " K"]
+    sums: Float[Array, "K D"]
+    squares: Float[Array, "K D D"] | Float[Array, "K D"]
+    log_likelihood: Float[Array, ""]
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return jax.tree.map(jnp.add, self, other)
+
+    def __radd__(self, zero: int) -> "Statistics":
+        """Lets the built-in `sum` start from 0."""
+        return jax.tree.map(lambda leaf: zero + leaf, self)
+
+
+class Points(NamedTuple):
+    """Rows of data, each with an optional weight and an optional label (-1 if unknown)."""
+
+    x: Array
+    weights: Array | None = None
+    labels: Array | None = None
+
+
+def variances(model: GMM) -> Float[Array, "K D"]:
+    """The diagonals of the covariances."""
+    if model.covs.ndim == 3:
+        return diagonal(model.covs)
+    return jnp.broadcast_to(model.covs.reshape(len(model.covs), -1), model.means.shape)
+
+
+def overall_moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Array]:
+    """The mean and variance of each coordinate under the whole mixture."""
+    anchor = means[weights.argmax()]  # Keeps the mean of a constant column exact.
+    mean = anchor + weights @ (means - anchor)
+    return mean, weights @ (variances + (means - mean) ** 2)
+
+
+def _check_model(name: str, model: GMM, _: Arguments) -> GMM:
+    weights, means, covs = (jnp.atleast_1d(x) for x in (model.weights, model.means, model.covs))
+    size = len(weights)
+    if weights.ndim != 1 or size == 0:
+        raise checks.shape_error(f"{name}.weights", weights, "[K], with K at least 1")
+    if means.ndim > 2 or len(means) != size or means.size == 0:
+        raise checks.shape_error(f"{name}.means", means, f"[K, D] = ({size}, D)")
+    means = means.reshape(size, -1)
+    full = (size, means.shape[1], means.shape[1])
+    if covs.shape not in (full, full[:2], full[:1]):
+        wanted = f"[K, D, D] = {full}, [K, D] = {full[:2]} or [K] = {full[:1]}"
+        raise checks.shape_error(f"{name}.covs", covs, wanted)
+    weights = checks.normalized(f"{name}.weights", weights)
+    checks.require_finite(f"{name}.means", means)
+    if covs.ndim == 3:
+        covs = checked_cov(f"{name}.covs", covs, singular=False)
+    else:
+        checks.require(f"{name}.covs", "be positive definite and finite", _is_positive, covs)
+    return GMM(weights, means, covs)
+
+
+def _check_points(name: str, x: Array, arguments: Arguments) -> Array:
+    model = arguments.get("model")
+    return checks.as_rows(name, x, "N, D", None if model is None else model.means.shape[1])
+
+
+def _check_training_points(name: str, x: Array, arguments: Arguments) -> Array:
+    rows = _check_points(name, x, arguments)
+    needed = arguments["num_components"].value if "key" in arguments else 1
+    if len(rows) < needed:
+        raise checks.shape_error(name, x, f"[N, D] with N at least {needed}")
+    checks.require(name, "have a value in every column", _has_every_column, rows)
+    return rows
+
+
+def _check_weights(name: str, weights: Array, arguments: Arguments) -> Array:
+    weights = checks.with_shape(name, weights, "N", arguments["x"].shape[:1])
+    checks.require_non_negative(name, weights)
+    return weights
+
+
+def _check_training_weights(name: str, weights: Array, arguments: Arguments) -> Array:
+    weights = _check_weights(name, weights, arguments)
+    checks.require(name, "not all be zero", jnp.any, weights)
+    return weights
+
+
+def _check_labels(name: str, labels: Array, arguments: Arguments) -> Array:
+    labels = checks.with_shape(name, labels, "N", arguments["x"].shape[:1])
+    if "model" in arguments:
+        checks.require_indices(name, labels, -1, len(arguments["model"].weights))
+    else:
+        checks.require_indices(name, labels, 0, arguments["num_components"].value)
+    return labels
+
+
+def _check_statistics(name: str, stats: Statistics, arguments: Arguments) -> Statistics:
+    model = arguments["model"]
+    checks.with_shape(f"{name}.counts", stats.counts, "K", model.weights.shape)
+    checks.with_shape(f"{name}.sums", stats.sums, "K, D", model.means.shape)
+    squares = ("K, D, D", model.covs.shape) if model.covs.ndim == 3 else ("K, D", model.means.shape)
+    checks.with_shape(f"{name}.squares", stats.squares, *squares)
+    checks.require_non_negative(f"{name}.counts", stats.counts)
+    return stats
+
+
+def _is_positive(array: Array) -> Array:
+    return (array > 0) & (array < jnp.inf)
+
+
+def _has_every_column(x: Array) -> Array:
+    return (~jnp.isnan(x)).any(0).all()
+
+
+MODEL = Argument(instance_of(GMM), _check_model)
+POINTS = Argument(as_data, _check_points)
+TRAINING_POINTS = Argument(as_data, _check_training_points)
+WEIGHTS = Argument(as_floats, _check_weights)
+TRAINING_WEIGHTS = Argument(as_floats, _check_training_weights)
+LABELS = Argument(as_indices, _check_labels)
+STATISTICS = Argument(instance_of(Statistics), _check_statistics)

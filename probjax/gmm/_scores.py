@@ -1,0 +1,115 @@
+"""How well each component explains each point of a chunk. Points lie on the last axis."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from probjax._numerics import gaussian
+from probjax._numerics.batching import all_in_batch
+from probjax._numerics.linalg import diagonal
+from probjax.gmm._model import GMM, variances
+
+T = TypeVar("T")
+
+# Entries in a chunk's largest array: enough to occupy the cores, few enough to stay in cache.
+_CHUNK_ENTRIES = 2**19
+# Caps the derivative in a zero weight, which grows exponentially near that component.
+_MAX_LOG_RATIO = 40
+
+
+class Scores(NamedTuple):
+    """Per component and point: the log density of what is seen, x - mean with its gaps filled
+    by their conditional means, and the conditional covariance of the gaps, if there are any."""
+
+    log_densities: Float[Array, "K N"]
+    deviations: Float[Array, "K D N"]
+    gap_covs: Float[Array, "K D D N"] | Float[Array, "K D N"] | None
+
+
+Scorer = Callable[[Float[Array, "D N"]], Scores]
+
+
+def with_scorer(
+    model: GMM, units: Array | float, complete: Array, run: Callable[[Scorer, int], T]
+) -> T:
+    """`run(scorer, chunk_size)` with the cheapest scorer for data that is `complete` or not.
+
+    Densities are per `units` of each coordinate.
+    """
+    size, dimension = model.means.shape
+    units = jnp.broadcast_to(units, dimension)
+    points = max(64, min(_CHUNK_ENTRIES // (size * dimension), 2**14))
+    if model.covs.ndim < 3:
+        return run(_diagonal_scorer(model, units), points)
+    return lax.cond(
+        all_in_batch(complete),
+        lambda: run(_complete_scorer(model, units), points),
+        lambda: run(_gap_scorer(model, units), max(16, points // dimension)),
+    )
+
+
+def mix(weights: Float[Array, " K"], log_densities: Float[Array, "K N"]) -> tuple[Array, Array]:
+    """Bayes' rule: the posterior [K, N] over components, and each point's log probability."""
+    # The weights multiply, rather than add their logarithms, so a zero has a derivative too.
+    fixed = lax.stop_gradient(jnp.where(weights > 0, weights, 1))[:, None]
+    joint = log_densities + jnp.log(fixed)
+    top = lax.stop_gradient(jnp.where(weights[:, None] > 0, joint, -jnp.inf).max(0))
+    top = jnp.maximum(top, jnp.finfo(top.dtype).min)
+    shares = jnp.exp(jnp.minimum(joint - top, _MAX_LOG_RATIO)) * (weights[:, None] / fixed)
+    total = shares.sum(0)
+    return shares * (1 / total), top + jnp.log(total)
+
+
+def log_determinants(whiteners: Float[Array, "K D D"], units: Array) -> Float[Array, "K 1"]:
+    return -2 * jnp.log(diagonal(whiteners) * units).sum(-1, keepdims=True)
+
+
+def _complete_scorer(model: GMM, units: Array) -> Scorer:
+    whiteners = gaussian.whitener(model.covs)
+    determinants = log_determinants(whiteners, units)
+
+    def score(x: Array) -> Scores:
+        deviations = x - model.means[..., None]
+        distances = jnp.square(whiteners @ deviations).sum(1)
+        return Scores(gaussian.log_density(distances, determinants, len(x)), deviations, None)
+
+    return score
+
+
+def _diagonal_scorer(model: GMM, units: Array) -> Scorer:
+    spreads = variances(model)
+
+    def score(x: Array) -> Scores:
+        seen, deviations = _seen_deviations(model, x)
+        distances = jnp.square(deviations * lax.rsqrt(spreads)[..., None]).sum(1)
+        determinants = jnp.log(spreads / units**2) @ seen.astype(x.dtype)
+        log_densities = gaussian.log_density(distances, determinants, seen.sum(0, dtype=x.dtype))
+        return Scores(log_densities, deviations, jnp.where(seen, 0, spreads[..., None]))
+
+    return score
+
+
+def _gap_scorer(model: GMM, units: Array) -> Scorer:
+    # In these units no variance is far from 1, so the derivatives of quotients cannot overflow.
+    scales = lax.stop_gradient(jnp.sqrt(variances(model)))[..., None]
+    squared_scales = scales * scales.mT
+
+    def score(x: Array) -> Scores:
+        seen, deviations = _seen_deviations(model, x)
+        innovations, spreads, filled, gap_covs = gaussian.condition_on_seen(
+            model.covs / squared_scales, deviations / scales, seen
+        )
+        determinants = jnp.log(spreads * (scales / units[:, None]) ** 2)
+        terms = gaussian.log_density(innovations**2 / spreads, determinants, 1)
+        log_densities = jnp.where(seen, terms, 0).sum(1)
+        return Scores(log_densities, filled * scales, gap_covs * squared_scales[..., None])
+
+    return score
+
+
+def _seen_deviations(model: GMM, x: Array) -> tuple[Array, Array]:
+    seen = ~jnp.isnan(x)
+    return seen, jnp.where(seen, x - model.means[..., None], 0)

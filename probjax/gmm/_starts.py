@@ -1,0 +1,118 @@
+"""Starting points for EM: k-means++ partitions, and the mixture that a partition implies."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from probjax._numerics.gaussian import weighted_moments
+from probjax._numerics.linalg import smallest_variance
+from probjax._numerics.scan import map_chunks, sum_chunks
+from probjax.gmm._maximization import Constraints, maximize
+from probjax.gmm._model import GMM, Points, Statistics
+
+_CHUNK_ENTRIES = 2**19
+_MAX_LLOYD_STEPS = 20
+# Lloyd's method stops once no centre moves by more than this many standard deviations.
+_LLOYD_TOLERANCE = 0.01
+
+
+def from_partition(points: Points, size: int, covariance: str, ridge: Array) -> GMM:
+    """The most likely mixture for labelled points, with gaps filled by their class means.
+
+    A class without points gets weight 0, and the mean and variances of all the data.
+    """
+    mean, variance = column_moments(points)
+    weights = jnp.full(size, 1 / size, mean.dtype)
+    pooled = GMM(weights, jnp.tile(mean, (size, 1)), jnp.tile(variance, (size, 1)))
+    # Two passes: second moments are accurate only about means that are nearly right.
+    model = pooled.replace(means=lax.stop_gradient(_class_means(points, pooled.means)))
+    full = covariance in ("full", "tied")
+
+    def moments(chunk: Points, is_new: Array) -> tuple[Array, Array, Array]:
+        deviations = _zero_gaps(chunk.x.T - model.means[..., None])
+        return weighted_moments(_memberships(chunk, is_new, size), deviations, full=full)
+
+    counts, sums, squares = sum_chunks(moments, points, _chunk_size(model.means.size))
+    stats = Statistics(counts, sums, squares, jnp.zeros_like(counts[0]))
+    return maximize(model, stats, ridge, Constraints(covariance), pooled)
+
+
+def column_moments(points: Points) -> tuple[Float[Array, " D"], Float[Array, " D"]]:
+    """The mean and the variance, made positive, of what is seen in each column."""
+    anchor = lax.stop_gradient(jnp.nanmax(points.x, axis=0))  # Exact for a constant column.
+    mean = _class_means(points._replace(labels=None), anchor[None])[0]
+    squares = points._replace(x=points.x, labels=None)
+    variance = _class_average(squares, 1, lambda x: jnp.square(_zero_gaps(x - mean[:, None])))[0]
+    return mean, jnp.maximum(variance, smallest_variance(mean.dtype))
+
+
+def k_means(key: PRNGKeyArray, points: Points, size: int) -> Int[Array, " N"]:
+    """Labels from greedy k-means++ seeds and Lloyd's method, on standardised columns."""
+    mean, variance = column_moments(points)
+    points = points._replace(x=(points.x - mean) * lax.rsqrt(variance))
+
+    def label(centres: Array) -> Array:
+        def nearest(x: Array) -> Array:
+            return _distances(x.T, centres).argmin(0).astype(jnp.int32)
+
+        return map_chunks(nearest, points.x, _chunk_size(centres.size))
+
+    def lloyd_step(state: tuple) -> tuple:
+        centres, _, _, step = state
+        labels = label(centres)
+        moved = _class_means(points._replace(labels=labels), centres)
+        return moved, labels, jnp.abs(moved - centres).max() > _LLOYD_TOLERANCE, step + 1
+
+    start = _seeds(key, points, size), jnp.zeros(len(points.x), jnp.int32), True, 0
+    return lax.while_loop(lambda s: s[2] & (s[3] < _MAX_LLOYD_STEPS), lloyd_step, start)[1]
+
+
+def _seeds(key: PRNGKeyArray, points: Points, size: int) -> Float[Array, "K D"]:
+    """Each seed is the best of a few points drawn in proportion to their squared distance."""
+    x = points.x.T
+    weights = jnp.ones_like(x[0]) if points.weights is None else points.weights
+    num_trials = 2 + size.bit_length()
+
+    def add_seed(nearest: Array, draw: tuple[Array, Array]) -> tuple[Array, Array]:
+        uniforms, is_first = draw
+        cumulative = jnp.cumsum(jnp.where(is_first, weights, weights * nearest))
+        chosen = jnp.searchsorted(cumulative, cumulative[-1] * (1 - uniforms))
+        trials = _zero_gaps(points.x[jnp.where(is_first, chosen[0], chosen)])
+        distances = jnp.minimum(nearest, _distances(x, trials))
+        best = (distances @ weights).argmin()
+        return distances[best], trials[best]
+
+    draws = jax.random.uniform(key, (size, num_trials), x.dtype), jnp.arange(size) == 0
+    return lax.scan(add_seed, jnp.full_like(weights, jnp.inf), draws)[1]
+
+
+def _distances(x: Float[Array, "D N"], centres: Float[Array, "K D"]) -> Float[Array, "K N"]:
+    return jnp.square(_zero_gaps(x - centres[..., None])).sum(1)
+
+
+def _class_means(points: Points, guesses: Float[Array, "K D"]) -> Float[Array, "K D"]:
+    """The mean of what is seen of each class, or the guess where nothing is."""
+    return guesses + _class_average(points, len(guesses), lambda x: _zero_gaps(x - guesses[..., None]))
+
+
+def _class_average(points: Points, size: int, function) -> Float[Array, "K D"]:
+    def sums(chunk: Points, is_new: Array) -> tuple[Array, Array]:
+        members, x = _memberships(chunk, is_new, size), chunk.x.T
+        return (members[:, None] * function(x)).sum(-1), jnp.inner(members, ~jnp.isnan(x))
+
+    totals, counts = sum_chunks(sums, points, _chunk_size(size * points.x.shape[1]))
+    return totals / jnp.where(counts > 0, counts, 1)
+
+
+def _memberships(chunk: Points, is_new: Array, size: int) -> Float[Array, "K N"]:
+    members = is_new[None] if chunk.labels is None else is_new & (chunk.labels == jnp.arange(size)[:, None])
+    return members.astype(chunk.x.dtype) * (1 if chunk.weights is None else chunk.weights)
+
+
+def _zero_gaps(x: Array) -> Array:
+    return jnp.where(jnp.isnan(x), 0, x)
+
+
+def _chunk_size(entries_per_point: int) -> int:
+    return max(64, min(_CHUNK_ENTRIES // entries_per_point, 2**14))
