@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from probjax._core import checks
 from probjax._core.arguments import STANDARD, Argument, Static
@@ -20,6 +20,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _FINE, _UNCONVERGED, _INVALID = range(3)
+_COPY_LIMIT = 2**18
 _convergence: contextvars.ContextVar[list[Array]] = contextvars.ContextVar("convergence")
 
 
@@ -80,7 +81,7 @@ def kernel(
                 _convergence.reset(token)
             valid, converged = (jnp.all(jnp.array(flags, bool)) for flags in (verdicts, convergence))
             status = jnp.where(valid, jnp.where(converged, _FINE, _UNCONVERGED), _INVALID)
-            return jax.tree.map(lambda leaf: _spoil_unless(valid, leaf), result), status
+            return _spoil_unless(valid, result), status
 
         @functools.wraps(body)
         def public(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -116,8 +117,35 @@ def _in_one_precision(values: list[Any]) -> list[Any]:
     )
 
 
-def _spoil_unless(valid: Array, leaf: Array) -> Array:
-    if jnp.issubdtype(leaf.dtype, jnp.floating):
-        # A product, unlike a selection, spoils the derivative too.
-        return leaf * jnp.where(valid, 1, jnp.nan).astype(leaf.dtype)
-    return leaf & valid if leaf.dtype == bool else jnp.where(valid, leaf, -1)
+def _spoil_unless(valid: Array, result: R) -> R:
+    """`result`, or if not `valid` the same with NaN for floats, -1 for integers and False."""
+    leaves, structure = jax.tree.flatten(result)
+    floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    # A product, unlike a selection, spoils the derivative too.
+    factor = jnp.where(valid, 1, jnp.nan).astype(floats[0].dtype)
+    scale = _scale_in_place if max(leaf.size for leaf in floats) > _COPY_LIMIT else _scale
+    scaled = iter(scale(floats, factor))
+
+    def spoil(leaf: Array) -> Array:
+        if jnp.issubdtype(leaf.dtype, jnp.floating):
+            return next(scaled)
+        return leaf & valid if leaf.dtype == bool else jnp.where(valid, leaf, -1)
+
+    return structure.unflatten(map(spoil, leaves))
+
+
+def _scale(arrays: list[Array], factor: Array) -> list[Array]:
+    return [array * factor for array in arrays]
+
+
+@jax.custom_jvp
+def _scale_in_place(arrays: list[Array], factor: Array) -> list[Array]:
+    """`_scale`, as a loop that runs at most once: a factor of 1 then costs no copy."""
+    return lax.while_loop(
+        lambda state: state[1], lambda state: (_scale(state[0], factor), False), (arrays, factor != 1)
+    )[0]
+
+
+@_scale_in_place.defjvp
+def _(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+    return _scale_in_place(*primals), _scale(tangents[0], primals[1])

@@ -11,6 +11,11 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, (a - (total - b_part)) + (b - b_part)
 
 
+def corrected(total: Array, error: Array) -> Array:
+    """total + error. An infinite total has no error."""
+    return jnp.where(jnp.isfinite(total), total + error, total)
+
+
 def exact_products(a: Array, b: Array) -> list[Array]:
     """Four terms, largest first, that add up to a * b.
 

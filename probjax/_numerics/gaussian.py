@@ -8,7 +8,8 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
 from probjax._core.checks import require
-from probjax._numerics.linalg import correlation, diagonal, gram, psd_root, symmetrize
+from probjax._numerics.linalg import correlation, diagonal, gram, symmetrize
+from probjax._numerics.roots import psd_root
 
 # How far a correlation may be from a valid one and still count as rounding.
 _CORRELATION_TOLERANCE = 1e-4

@@ -7,49 +7,93 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from probjax._numerics.compensated import two_sum
+from probjax._numerics.compensated import corrected, two_sum
 
 Carry = TypeVar("Carry")
 T = TypeVar("T")
 
 # XLA's CPU back end compiles a loop into one kernel only while the arrays it slices are small.
-_BLOCK_BYTES = 2**17
-_MAX_BLOCK = 1024
+_BLOCK_BYTES = 2**18
+_MIN_BLOCK, _MAX_BLOCK = 128, 2048
 
 
 def block_length(length: int, step_bytes: int, at_most: int = _MAX_BLOCK) -> int:
-    """Steps per block, if the widest array takes `step_bytes` a step. Divisors avoid padding."""
-    longest = max(16, min(at_most, _MAX_BLOCK, _BLOCK_BYTES // step_bytes))
-    if length <= longest:
-        return max(length, 1)
-    divisors = (size for size in range(longest, longest // 2, -1) if length % size == 0)
-    return next(divisors, -(-length // -(-length // longest)))
-
-
-def scan_blocks(
-    block: Callable[[Carry, Any], tuple[Carry, T]], init: Carry, xs: Any, length: int, size: int
-) -> tuple[Carry, T]:
-    """Scan a function of `size` steps at a time. The last block repeats the last input."""
-    num_blocks = -(-length // size)
-
-    def split(x: Array) -> Array:
-        padding = jnp.repeat(x[-1:], num_blocks * size - length, axis=0)
-        return jnp.concatenate([x, padding]).reshape(num_blocks, size, *x.shape[1:])
-
-    def join(y: Array) -> Array:
-        return y.reshape(num_blocks * size, *y.shape[2:])[:length]
-
-    carry, ys = lax.scan(block, init, jax.tree.map(split, xs), num_blocks)
-    return carry, jax.tree.map(join, ys)
+    """Steps per block, if the widest array in the loop takes `step_bytes` a step."""
+    longest = max(_MIN_BLOCK, min(at_most, _MAX_BLOCK, _BLOCK_BYTES // step_bytes))
+    return -(-length // -(-length // longest))
 
 
 def scan(step: Callable[[Carry, Any], tuple[Carry, T]], init: Carry, xs: Any) -> T:
     """The stacked outputs of `lax.scan`, computed in blocks so that the loop is one kernel."""
     leaves = jax.tree.leaves(xs)
     length = len(leaves[0])
-    entries = max(x.size // max(length, 1) for x in leaves)
-    size = block_length(length, max(entries, 1) * leaves[0].dtype.itemsize)
-    return scan_blocks(lambda carry, x: lax.scan(step, carry, x), init, xs, length, size)[1]
+    size = block_length(length, max(max(x.nbytes for x in leaves) // length, 1))
+    num_blocks = -(-length // size)
+
+    def split(x: Array) -> Array:
+        padding = [(0, num_blocks * size - length)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding).reshape(num_blocks, size, *x.shape[1:])
+
+    _, ys = lax.scan(lambda carry, x: lax.scan(step, carry, x), init, jax.tree.map(split, xs))
+    return jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:])[:length], ys)
+
+
+def scan_blocks(
+    block: Callable[[Carry, Any, Array], tuple[Carry, T]], init: Carry, xs: Any, size: int
+) -> tuple[Carry, T]:
+    """Scan a function of `size` steps at a time, copying no whole array. For forward use only.
+
+    `block(carry, xs, count)` returns the carry after `count` steps, and outputs for `size`. Only
+    the first block has a smaller count; the second overwrites its other outputs.
+    """
+    length = len(jax.tree.leaves(xs)[0])
+    if length == size:
+        return block(init, xs, jnp.int32(size))
+    stops = jnp.arange((length - 1) % size + 1, length + 1, size, dtype=jnp.int32)
+    # Tracing the block once serves both to learn its shapes and to run it.
+    block = jax.jit(block)
+    _, shapes = jax.eval_shape(block, init, _window(xs, 0, size), stops[0])
+
+    def advance(state: tuple[Carry, T], stop: Array) -> tuple[tuple[Carry, T], None]:
+        start = jnp.maximum(stop - size, 0)
+        carry, parts = block(state[0], _window(xs, start, size), stop - start)
+        ys = jax.tree.map(lambda y, part: _write(y, part, start), state[1], parts)
+        return (carry, ys), None
+
+    ys = jax.tree.map(lambda y: jnp.empty((length, *y.shape[1:]), y.dtype), shapes)
+    return lax.scan(advance, (init, ys), stops)[0]
+
+
+def scan_some(
+    step: Callable[[Carry, Any], tuple[Carry, T]], init: Carry, xs: Any, count: Array
+) -> tuple[Carry, T]:
+    """`lax.scan` over the first `count` steps; the other outputs are zero. For forward use only."""
+    step = jax.jit(step)
+    length = len(jax.tree.leaves(xs)[0])
+
+    def at(index: Array | int) -> Any:
+        return jax.tree.map(lambda x: x[0], _window(xs, index, 1))
+
+    def advance(index: Array, state: tuple[Carry, T]) -> tuple[Carry, T]:
+        carry, parts = step(state[0], at(index))
+        return carry, jax.tree.map(lambda y, part: _write(y, part[None], index), state[1], parts)
+
+    _, shapes = jax.eval_shape(step, init, at(0))
+    ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), shapes)
+    return lax.fori_loop(jnp.zeros_like(count), count, advance, (init, ys))
+
+
+def split_varying(tree: Any, ranks: Any) -> tuple[Any, Any]:
+    """The leaves with a time axis, for a scan, and a function that puts one step's back."""
+    leaves, structure = jax.tree.flatten(tree)
+    has_time = [leaf.ndim > rank for leaf, rank in zip(leaves, jax.tree.leaves(ranks), strict=True)]
+
+    def merge(varying: list[Array]) -> Any:
+        entries = iter(varying)
+        pairs = zip(leaves, has_time, strict=True)
+        return structure.unflatten(next(entries) if timed else leaf for leaf, timed in pairs)
+
+    return [leaf for leaf, timed in zip(leaves, has_time, strict=True) if timed], merge
 
 
 def sum_chunks(function: Callable[[Any, Array], T], rows: Any, size: int) -> T:
@@ -74,10 +118,7 @@ def sum_chunks(function: Callable[[Any, Array], T], rows: Any, size: int) -> T:
         return (list(totals), list(map(jnp.add, sums[1], errors))), None
 
     (totals, errors), _ = lax.scan(add, (zeros, zeros), jnp.arange(num_chunks))
-    return structure.unflatten(
-        jnp.where(jnp.isfinite(total), total + error, total)
-        for total, error in zip(totals, errors, strict=True)
-    )
+    return structure.unflatten(map(corrected, totals, errors))
 
 
 def map_chunks(function: Callable[[Any], Array], rows: Any, size: int) -> Array:
@@ -102,6 +143,14 @@ def _chunking(rows: Any, size: int) -> tuple[int, int, int]:
 
 def _chunk(rows: Any, index: Array, length: int, size: int) -> tuple[Array, Any]:
     start = jnp.minimum(index * size, length - size)
-    return start, jax.tree.map(
-        lambda x: lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False), rows
+    return start, _window(rows, start, size)
+
+
+def _window(xs: Any, start: Array | int, size: int) -> Any:
+    return jax.tree.map(
+        lambda x: lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False), xs
     )
+
+
+def _write(y: Array, part: Array, start: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(y, part, start, 0, allow_negative_indices=False)

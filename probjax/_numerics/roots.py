@@ -1,0 +1,115 @@
+"""Square roots of covariances.
+
+A root is a matrix with `root.T @ root == cov`: each row is an independent source of noise, and
+each column is one variable.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from probjax._numerics.linalg import correlation, diagonal, dot, smallest_variance
+
+# Above this many columns, unrolled elimination makes a loop too large to be one kernel.
+_UNROLLED_COLUMNS = 12
+_PANEL = 16
+
+
+def psd_root(cov: Float[Array, "... I I"]) -> Float[Array, "... I I"]:
+    """A root of a covariance. A singular one is differentiated at fixed rank.
+
+    Cholesky's method with pivoting, on the correlations, so that units do not decide the rank.
+    """
+    size = cov.shape[-1]
+    scaled, deviations = correlation(cov)
+    noise = size * jnp.finfo(cov.dtype).eps
+
+    def peel(rest: Array, _: None) -> tuple[Array, Array]:
+        variances = diagonal(rest)
+        pivot = variances.max(-1, keepdims=True)
+        chosen = jnp.arange(size) == variances.argmax(-1, keepdims=True)
+        row = jnp.where(chosen[..., None, :], rest, 0).sum(-1)
+        row *= jnp.where(pivot > noise, lax.rsqrt(jnp.maximum(pivot, noise)), 0)
+        rest -= row[..., :, None] * row[..., None, :]
+        return jnp.where(chosen[..., :, None] | chosen[..., None, :], 0, rest), row
+
+    _, rows = lax.scan(peel, scaled, length=size)
+    return jnp.moveaxis(rows, 0, -2) * deviations[..., None, :]
+
+
+def triangular_root(root: Float[Array, "J I"], *, hot: bool = False) -> Float[Array, "I I"]:
+    """The upper-triangular root of the same covariance, found without forming it."""
+    floors = jnp.full(root.shape[1], smallest_variance(root.dtype), root.dtype)
+    _, _, products, variances = orthogonalize(root, floors, hot=hot)
+    return jnp.triu(products) * jnp.where(variances > 0, lax.rsqrt(variances), 0)[:, None]
+
+
+def orthogonalize(
+    root: Float[Array, "J I"], floors: Float[Array, " P"], height: int | None = None, *, hot: bool
+) -> tuple[Float[Array, "J P"], Float[Array, "J I-P"], Float[Array, "P I"], Float[Array, " P"]]:
+    """Modified Gram-Schmidt: take each of the first P columns out of all those after it.
+
+    A column whose squared length is not above its floor is passed over. Given a `height`, only
+    that many rows enter the inner products and the others record the column operations. Entries
+    that cancel are then also set to exactly zero. `hot` spends compile time on speed.
+
+    Returns the P pivot columns, the other columns, the inner products of each pivot with all
+    columns (valid from the diagonal on), and its squared length, 0 if it was passed over.
+    """
+    if hot and root.shape[1] <= _UNROLLED_COLUMNS:
+        pivots, rest, products, variances = _unrolled(root, floors, height)
+    else:
+        pivots, rest, products = _in_panels(root, floors, height, hot)
+        variances = diagonal(products)
+    return pivots, rest, products, jnp.where(variances > floors, variances, 0)
+
+
+def _unrolled(rest: Array, floors: Array, height: int | None) -> tuple[Array, ...]:
+    pivots, products, variances = [], [], []
+    for index, floor in enumerate(floors):
+        pivot = rest[:, :1]
+        inner = (rest * _counted(pivot[:, 0], height)[:, None]).sum(0)
+        rest = _subtract(rest[:, 1:], pivot * _shares(inner, 0, floor)[1:], height)
+        # Without a barrier XLA repeats each elimination inside all the later ones.
+        rest = lax.optimization_barrier(rest)
+        pivots.append(pivot)
+        products.append(jnp.pad(inner, (index, 0)))
+        variances.append(inner[0])
+    return jnp.hstack(pivots), rest, jnp.stack(products), jnp.stack(variances)
+
+
+def _in_panels(root: Array, floors: Array, height: int | None, hot: bool) -> tuple[Array, ...]:
+    def step(columns: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        index, floor = inputs
+        inner = dot(columns, _counted(columns[index], height))
+        shares = jnp.where(jnp.arange(len(columns)) > index, _shares(inner, index, floor), 0)
+        return _subtract(columns, shares[:, None] * columns[index], height), inner
+
+    # Long columns vectorise best when each is contiguous.
+    columns, pivots, products = root.T, [], []
+    size = _PANEL if hot else len(floors)
+    for start in range(0, len(floors), size):
+        panel = floors[start : start + size]
+        indices = jnp.arange(len(panel), dtype=jnp.uint32)
+        # Two steps at a time need no copy of the columns.
+        columns, inner = lax.scan(step, columns, (indices, panel), unroll=2 if hot else 1)
+        pivots.append(columns[: len(panel)])
+        columns = columns[len(panel) :]
+        products.append(jnp.pad(inner, ((0, 0), (start, 0))))
+    return jnp.concatenate(pivots).T, columns.T, jnp.concatenate(products)
+
+
+def _counted(pivot: Array, height: int | None) -> Array:
+    return pivot if height is None else jnp.where(np.arange(len(pivot)) < height, pivot, 0)
+
+
+def _shares(inner: Array, index: Array | int, floor: Array) -> Array:
+    return inner * jnp.where(inner[index] > floor, 1 / inner[index], 0)
+
+
+def _subtract(columns: Array, parts: Array, height: int | None) -> Array:
+    rest = columns - parts
+    if height is None:
+        return rest
+    return jnp.where(jnp.abs(rest) <= 4 * jnp.finfo(rest.dtype).eps * jnp.abs(columns), 0, rest)

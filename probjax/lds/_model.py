@@ -1,0 +1,194 @@
+"""The model, beliefs about its state, and the checks on both and on series."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from probjax._core import checks
+from probjax._core.arguments import Argument, Arguments, instance_of
+from probjax._core.arrays import as_data, as_floats
+from probjax._core.pytree import Model, Pytree
+from probjax._numerics.gaussian import checked_cov
+
+
+class LDS(Model):
+    """A state of n numbers that moves linearly, seen through m linear sensors.
+
+    s[0]   ~ N(initial_mean, initial_cov)
+    y[t]   ~ N(emission s[t] + emission_offset, emission_cov)
+    s[t+1] ~ N(transition s[t] + control u[t] + transition_offset, transition_cov)
+
+    Any field but the first two may have a leading time axis, and any covariance may be
+    singular. Where n or m is 1, scalars will do.
+
+    >>> LDS(0, 100, 1, 0.5, 1, 4).emission_cov.item()
+    4.0
+    """
+
+    initial_mean: Float[Array, " n"]
+    initial_cov: Float[Array, "n n"]
+    transition: Float[Array, "*T n n"]
+    transition_cov: Float[Array, "*T n n"]
+    emission: Float[Array, "*T m n"]
+    emission_cov: Float[Array, "*T m m"]
+    control: Float[Array, "*T n k"] | None = None
+    transition_offset: Float[Array, "*T n"] | None = None
+    emission_offset: Float[Array, "*T m"] | None = None
+
+
+class Belief(Model):
+    """A Gaussian over the state.
+
+    `root` is a square root of `cov` that `predict` and `update` pass along, since it holds
+    twice the digits. It is used only while it matches `cov`, so you can leave it alone.
+    """
+
+    mean: Float[Array, " n"]
+    cov: Float[Array, "n n"]
+    root: Float[Array, "n n"] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.root is None and isinstance(self.cov, Array):
+            # Every belief has the same structure, so any can start a `lax.scan`.
+            object.__setattr__(self, "root", jnp.zeros_like(self.cov))
+
+
+class Filtered(Pytree):
+    """The belief in each state given the observations up to it.
+
+    `last` is the final belief, from which `predict` and `update` can go on.
+    """
+
+    means: Float[Array, "T n"]
+    covs: Float[Array, "T n n"]
+    log_likelihood: Float[Array, ""]
+    last: Belief
+
+
+# The axes of the fields that may vary with time. Those of the transition need no last entry.
+_TRANSITION_AXES = {
+    "transition": "nn",
+    "transition_cov": "nn",
+    "control": "nk",
+    "transition_offset": "n",
+}
+_AXES = _TRANSITION_AXES | {"emission": "mn", "emission_cov": "mm", "emission_offset": "m"}
+
+
+def varying_fields(model: LDS) -> dict[str, Array]:
+    """The fields that have a time axis."""
+    fields = {name: getattr(model, name) for name in _AXES}
+    return {k: v for k, v in fields.items() if v is not None and v.ndim > len(_AXES[k])}
+
+
+def over_steps(model: LDS, num_steps: int) -> LDS:
+    """`model`, with exactly `num_steps` entries on every time axis."""
+    return model.replace(
+        **{
+            name: _over_steps(f"model.{name}", array, num_steps, name in _TRANSITION_AXES)
+            for name, array in varying_fields(model).items()
+        }
+    )
+
+
+def _over_steps(name: str, array: Array, num_steps: int, last_unused: bool) -> Array:
+    if last_unused and len(array) == num_steps - 1:
+        return jnp.concatenate([array, jnp.zeros((1, *array.shape[1:]), array.dtype)])
+    if len(array) != num_steps:
+        wanted = f"{(num_steps, *array.shape[1:])}, with an entry for each of {num_steps} steps"
+        raise checks.shape_error(name, array, wanted)
+    return array
+
+
+def _check_model(name: str, model: LDS, _: Arguments) -> LDS:
+    mean = jnp.atleast_1d(model.initial_mean)
+    if mean.ndim != 1 or mean.size == 0:
+        raise checks.shape_error(f"{name}.initial_mean", mean, "[n]")
+    sizes = {"n": len(mean), "m": 1, "k": 1}
+    if model.emission.ndim >= 2:
+        sizes["m"] = max(model.emission.shape[-2], 1)
+    if model.control is not None and model.control.ndim >= 2:
+        sizes["k"] = model.control.shape[-1]
+
+    fields = {"initial_mean": mean}
+    for field, axes in {"initial_cov": "nn", **_AXES}.items():
+        array, shape = getattr(model, field), tuple(sizes[axis] for axis in axes)
+        if array is None and field in ("control", "transition_offset", "emission_offset"):
+            continue
+        if field in _AXES and jnp.ndim(array) == len(axes) + 1:
+            axes, shape = "T" + axes, (len(array), *shape)
+        elif len(axes) == 2 and 1 in shape and jnp.shape(array) == (max(shape),):
+            array = array.reshape(shape)  # One sensor's row, or one control's column.
+        fields[field] = checks.with_shape(f"{name}.{field}", array, ", ".join(axes), shape)
+    for field, array in fields.items():
+        if field.endswith("cov"):
+            fields[field] = checked_cov(f"{name}.{field}", array, singular=True)
+        else:
+            checks.require_finite(f"{name}.{field}", array)
+    return LDS(**fields)
+
+
+def _check_constant_model(name: str, model: LDS, arguments: Arguments) -> LDS:
+    model = _check_model(name, model, arguments)
+    for field, array in varying_fields(model).items():
+        wanted = f"{array.shape[1:]} for one step: pass model.replace({field}=model.{field}[t])"
+        raise checks.shape_error(f"{name}.{field}", array, wanted)
+    return model
+
+
+def _check_observations(name: str, observations: Array, arguments: Arguments) -> Array:
+    rows = checks.as_rows(name, observations, "T, m", arguments["model"].emission.shape[-2])
+    if len(rows) == 0:
+        raise checks.shape_error(name, observations, "[T, m] with T at least 1")
+    return rows
+
+
+def _check_observation(name: str, observation: Array, arguments: Arguments) -> Array:
+    checks.require_no_infinity(name, observation)
+    return checks.with_shape(name, observation, "m", arguments["model"].emission.shape[:1])
+
+
+def _control_size(name: str, controls: Array, model: LDS) -> int:
+    if model.control is None:
+        raise ValueError(f"{name} was given, but model.control is None")
+    checks.require_finite(name, controls)
+    return model.control.shape[-1]
+
+
+def _check_controls(name: str, controls: Array, arguments: Arguments) -> Array:
+    rows = checks.as_rows(name, controls, "T, k", _control_size(name, controls, arguments["model"]))
+    num_steps = arguments.get("num_steps") or len(arguments["observations"])
+    return _over_steps(name, rows, num_steps, last_unused=True)
+
+
+def _check_control(name: str, control: Array, arguments: Arguments) -> Array:
+    size = _control_size(name, control, arguments["model"])
+    return checks.with_shape(name, control, "k", (size,))
+
+
+def _convert_belief(name: str, belief: Any) -> Belief:
+    if isinstance(belief, tuple) and len(belief) == 2:
+        return Belief(*belief)
+    return belief.last if isinstance(belief, Filtered) else instance_of(Belief)(name, belief)
+
+
+def _check_belief(name: str, belief: Belief, arguments: Arguments) -> Belief:
+    (size,) = arguments["model"].initial_mean.shape
+    mean = checks.with_shape(f"{name}.mean", belief.mean, "n", (size,))
+    cov = checks.with_shape(f"{name}.cov", belief.cov, "n, n", (size, size))
+    checks.require_finite(f"{name}.mean", mean)
+    root = belief.root if jnp.shape(belief.root) == cov.shape else None  # pyright: ignore
+    return Belief(mean, checked_cov(f"{name}.cov", cov, singular=True), root)
+
+
+MODEL = Argument(instance_of(LDS), _check_model)
+CONSTANT_MODEL = Argument(instance_of(LDS), _check_constant_model)
+OBSERVATIONS = Argument(functools.partial(as_data, ordered=True), _check_observations)
+OBSERVATION = Argument(as_floats, _check_observation)
+CONTROLS = Argument(as_floats, _check_controls)
+CONTROL = Argument(as_floats, _check_control)
+BELIEF = Argument(_convert_belief, _check_belief)

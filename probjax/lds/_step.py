@@ -1,0 +1,80 @@
+"""The Kalman step on square roots of covariances.
+
+Both halves are Gram-Schmidt on the columns of a root, so no variance is ever a difference. The
+step does not depend on the observed values, only on which of them are seen.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from probjax._numerics.linalg import diagonal, matmul, smallest_variance
+from probjax._numerics.roots import orthogonalize, psd_root, triangular_root
+
+# An exact sensor says nothing new once its innovation is down to this many roundings.
+_REDUNDANT_ROUNDINGS = 16
+
+
+class Sensors(NamedTuple):
+    """The emission, prepared for `condition`.
+
+    Attributes:
+        matrix: the emission matrix.
+        noise_root: a square root of the emission covariance.
+        exact: whether a sensor has no noise beyond what it shares with earlier ones.
+    """
+
+    matrix: Float[Array, "m n"]
+    noise_root: Float[Array, "m m"]
+    exact: Bool[Array, " m"]
+
+
+class Gain(NamedTuple):
+    """What to do with an innovation, the observation less its prediction.
+
+    Attributes:
+        matrix: maps the innovation to the change in the mean.
+        unmix: maps it to independent parts, one for each sensor.
+        variances: those of the parts; 0 for a sensor that is missing or says nothing new.
+    """
+
+    matrix: Float[Array, "*T n m"]
+    unmix: Float[Array, "*T m m"]
+    variances: Float[Array, "*T m"]
+
+
+def prepare_sensors(matrix: Array, cov: Array) -> Sensors:
+    """Either argument may have a time axis."""
+    root = psd_root(cov)
+    own_noise = diagonal(jnp.vectorize(triangular_root, signature="(m,m)->(m,m)")(root))
+    return Sensors(matrix, root, own_noise**2 <= jnp.finfo(cov.dtype).eps * diagonal(cov))
+
+
+def condition(
+    root: Float[Array, "n n"], sensors: Sensors, seen: Bool[Array, " m"]
+) -> tuple[Float[Array, "n+m n"], Gain]:
+    """The root after the `seen` sensors have been read, and the gain.
+
+    The sensors and the state are columns of one joint root. Taking a seen sensor's column out of
+    those after it conditions on that sensor; leaving a column in marginalises it.
+    """
+    (m, n), dtype = sensors.matrix.shape, root.dtype
+    noise = jnp.vstack([sensors.noise_root, jnp.eye(m, dtype=dtype)])
+    signal = jnp.hstack([matmul(root, sensors.matrix.T), root])
+    joint = jnp.vstack([signal, jnp.pad(noise, ((0, 0), (0, n)))])
+
+    sizes = (sensors.matrix**2 * (root**2).sum(0)).sum(1) + (sensors.noise_root**2).sum(0)
+    rounding = (_REDUNDANT_ROUNDINGS * jnp.finfo(dtype).eps) ** 2 * sizes
+    floors = jnp.maximum(jnp.where(sensors.exact, rounding, 0), smallest_variance(dtype))
+    floors = jnp.where(seen, floors, jnp.inf)
+    pivots, rest, _, variances = orthogonalize(joint, floors, n + m, hot=True)
+    return rest[: n + m], Gain(-rest[n + m :].T, pivots[n + m :].T, variances)
+
+
+def propagate(
+    root: Float[Array, "J n"], transition: Float[Array, "n n"], noise_root: Float[Array, "n n"]
+) -> Float[Array, "n n"]:
+    """The root one step later."""
+    return triangular_root(jnp.vstack([matmul(root, transition.T), noise_root]), hot=True)
