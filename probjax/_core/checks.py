@@ -17,7 +17,8 @@ from jax import Array, lax
 from probjax._core.arrays import is_traced
 
 # Probabilities typed with a few digits are renormalised; anything further off is a mistake.
-SUM_TOLERANCE = 1e-4
+_SUM_TOLERANCE = 1e-4
+_FEW = 4096
 
 _verdicts: contextvars.ContextVar[list[Array] | None] = contextvars.ContextVar(
     "verdicts", default=None
@@ -34,13 +35,16 @@ def collecting(verdicts: list[Array] | None) -> Iterator[None]:
         _verdicts.reset(token)
 
 
-def require(name: str, demand: str, holds: Callable[..., Array], *arrays: Any) -> None:
+def require(name: str, demand: str, holds: Callable[..., Array], *arrays: Any, interval: bool = False) -> None:
     """Demand that `holds(*arrays)` is true everywhere.
 
-    `holds` is a module-level function, so that its compilation is cached.
+    `holds` is a module-level function, so that its compilation is cached. If it only asks that
+    each entry of the first array lie in an `interval`, the extremes decide, which is faster.
     """
     verdicts = _verdicts.get()
     if verdicts is not None:
+        if interval and np.size(arrays[0]) > _FEW:
+            arrays = _extremes(arrays[0]), *arrays[1:]
         verdicts.append(jnp.all(holds(*arrays)))
     elif not is_traced(arrays):
         with jax.core.eval_context():
@@ -81,26 +85,37 @@ def require_no_infinity(name: str, array: Array) -> None:
 
 
 def require_finite(name: str, array: Array) -> None:
-    require(name, "be finite", jnp.isfinite, array)
+    require(name, "be finite", jnp.isfinite, array, interval=True)
 
 
 def require_non_negative(name: str, array: Array) -> None:
-    require(name, "be finite and not negative", _non_negative, array)
+    require(name, "be finite and not negative", _non_negative, array, interval=True)
 
 
 def require_indices(name: str, indices: Array, start: int, stop: int) -> None:
-    require(name, f"hold indices from {start} to {stop - 1}", _in_range, indices, start, stop)
+    require(name, f"hold indices from {start} to {stop - 1}", _in_range, indices, start, stop, interval=True)
 
 
 def normalized(name: str, probs: Array) -> Array:
     """Probabilities over the last axis, rid of rounding, and differentiated as given."""
-    require(name, "be probabilities that sum to 1", is_distribution, probs)
+    require(name, "be probabilities that sum to 1", _is_distribution, probs)
     return probs / lax.stop_gradient(probs.sum(-1, keepdims=True))
 
 
-def is_distribution(probs: Array) -> Array:
-    slack = SUM_TOLERANCE + 4 * jnp.finfo(probs.dtype).eps
-    return (jnp.abs(probs.sum(-1) - 1) <= slack) & (probs.min(-1) >= 0)
+def is_one(sums: Array) -> Array:
+    return jnp.abs(sums - 1) <= _SUM_TOLERANCE + 4 * jnp.finfo(sums.dtype).eps
+
+
+def _is_distribution(probs: Array) -> Array:
+    return is_one(probs.sum(-1)) & (probs.min(-1) >= 0)
+
+
+def _extremes(array: Array) -> Array:
+    extremes = jnp.stack([array.min(), array.max()])
+    if jnp.issubdtype(array.dtype, jnp.integer):
+        return extremes
+    # jax 0.10 drops NaN from the extremes of large arrays, but not from their sums.
+    return jnp.where(jnp.isnan(array.sum()), jnp.nan, extremes)
 
 
 def _not_inf(array: Array) -> Array:

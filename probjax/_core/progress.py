@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-from jax import Array
 
 
 class ProgressBar:
@@ -13,16 +12,21 @@ class ProgressBar:
         self._label, self._total = label, total
         self._bar: Any = None
 
-    def show(self, step: Array, finished: Array) -> None:
-        """Neither argument may be batched, or `vmap` would report once per member."""
-        jax.debug.callback(self._update, step, finished, ordered=True)
+    def tick(self) -> None:
+        """Count a step. It takes no argument, so under `vmap` it counts once for all members."""
+        jax.debug.callback(self._tick)
 
-    def _update(self, step: Array, finished: Array) -> None:
+    def close(self) -> None:
+        jax.debug.callback(self._close)
+
+    def _tick(self) -> None:
         from tqdm.auto import tqdm  # Slow to import, and seldom needed.
 
         if self._bar is None:
             self._bar = tqdm(desc=self._label, total=self._total)
-        self._bar.update(int(step) - self._bar.n)
-        if finished:
+        self._bar.update()
+
+    def _close(self) -> None:
+        if self._bar is not None:
             self._bar.close()
             self._bar = None

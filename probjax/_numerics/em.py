@@ -12,7 +12,6 @@ from jaxtyping import Bool, Float, Int
 
 from probjax._core.progress import ProgressBar
 from probjax._core.pytree import Pytree
-from probjax._numerics.batching import all_in_batch, select
 from probjax._numerics.fixed_point import fixed_point, known_value, solve_contraction
 
 M = TypeVar("M")
@@ -66,11 +65,13 @@ def run_em(
     A literal `tol=0` asks for a number of steps rather than a fixed point, so those steps are
     what is differentiated.
     """
-    bar = ProgressBar("EM", max_iters) if progress else None
+    bar = ProgressBar("EM", max_iters + 1) if progress else None
     if not isinstance(tol, jax.Array) and tol == 0:
         return _fixed_steps(algorithm, model, data, max_iters, bar)
     min_gain = jnp.where(tol > 0, tol * num_observations, -jnp.inf)
     fit = _iterate(algorithm, *lax.stop_gradient((model, data, min_gain)), max_iters, bar)
+    if bar:
+        bar.close()
     solve = functools.partial(_solve_tangent, algorithm)
     model = fixed_point(lambda m, d: algorithm.step(m, d)[0], solve, fit.model, data)
     total = known_value(lambda pair: algorithm.step(*pair)[1], fit.log_likelihood, (model, data))
@@ -81,13 +82,15 @@ def run_em(
 def _fixed_steps(
     algorithm: Algorithm, model: M, data: Any, num_steps: int, bar: ProgressBar | None
 ) -> Fit[M]:
-    def iterate(models: tuple[M, M], step: Array) -> tuple[tuple[M, M], Array]:
+    def iterate(models: tuple[M, M], _: None) -> tuple[tuple[M, M], Array]:
         following, total = jax.checkpoint(algorithm.step)(models[1], data)
         if bar:
-            bar.show(step, step == num_steps)
+            bar.tick()
         return (models[1], following), total
 
-    (model, _), history = lax.scan(iterate, (model, model), jnp.arange(num_steps + 1))
+    (model, _), history = lax.scan(iterate, (model, model), length=num_steps + 1)
+    if bar:
+        bar.close()
     return Fit(model, history[-1], history, jnp.int32(num_steps), jnp.array(False))
 
 
@@ -99,23 +102,22 @@ def _iterate(
     max_iters: int,
     bar: ProgressBar | None,
 ) -> Fit[M]:
-    def iterate(state: Any) -> Any:
-        step, _, stopped, fit, candidate = state
+    def iterate(state: tuple[Fit[M], M]) -> tuple[Fit[M], M]:
+        last, candidate = state
         following, total = algorithm.step(candidate, data)
-        converged = (total - fit.log_likelihood <= min_gain) & jnp.isfinite(total)
-        latest = Fit(candidate, total, fit.history.at[step].set(total), step, converged)
-        fit = select(stopped, fit, latest)
-        stopped |= converged | jnp.isnan(total)
-        # Under vmap the members stop one by one, while the counter stays shared.
-        finished = all_in_batch(stopped) | (step == max_iters)
+        converged = (total - last.log_likelihood <= min_gain) & jnp.isfinite(total)
         if bar:
-            bar.show(step, finished)
-        return step + 1, finished, stopped, fit, following
+            bar.tick()
+        step = last.num_iters + 1
+        return Fit(candidate, total, last.history.at[step].set(total), step, converged), following
 
-    no, zero = jnp.array(False), jnp.int32(0)
+    def unfinished(state: tuple[Fit[M], M]) -> Array:
+        fit = state[0]
+        return ~fit.converged & ~jnp.isnan(fit.log_likelihood) & (fit.num_iters < max_iters)
+
     history = jnp.full(max_iters + 1, -jnp.inf, min_gain.dtype)
-    start = Fit(model, history[0], history, zero, no)
-    return lax.while_loop(lambda state: ~state[1], iterate, (zero, no, no, start, model))[3]
+    start = Fit(model, history[0], history, jnp.int32(-1), jnp.array(False))
+    return lax.while_loop(unfinished, iterate, (start, model))[0]
 
 
 def _solve_tangent(

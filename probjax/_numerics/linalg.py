@@ -1,6 +1,8 @@
 """Small-matrix algebra that XLA can compile into the loop around it."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -36,6 +38,25 @@ def matvec(a: Float[Array, "... I J"], x: Float[Array, "... J"]) -> Float[Array,
     if a.ndim == 2 and a.shape[1] >= 8:
         return dot(a, x)
     return (a * x[..., None, :]).sum(-1)
+
+
+def sum_last(function: Callable[..., Array], *arrays: Array) -> Array:
+    """function(*arrays).sum(-1), for an elementwise function, fast also on a short last axis."""
+    return _reduce_last(jnp.add, function, arrays)
+
+
+def min_last(array: Array) -> Array:
+    return _reduce_last(jnp.minimum, lambda x: x, (array,))
+
+
+def _reduce_last(combine: jnp.ufunc, function: Callable[..., Array], arrays: Any) -> Array:
+    *shape, width = arrays[0].shape
+    if width > _INLINE_TERMS:
+        return combine.reduce(function(*arrays), axis=-1)
+    # Written out over flat rows, and kept apart from its consumers, this is one vector loop.
+    flat = [array.reshape(-1, width) for array in jnp.broadcast_arrays(*arrays)]
+    terms = (function(*(array[:, i] for array in flat)) for i in range(width))
+    return lax.optimization_barrier(functools.reduce(combine, terms)).reshape(shape)
 
 
 def gram(root: Float[Array, "... J I"]) -> Float[Array, "... I I"]:

@@ -1,0 +1,229 @@
+"""Modified policy iteration, of which value and policy iteration are the two extremes.
+
+Each iteration is a backup, then some evaluation of the greedy policy. With r = backup(V) - V,
+the optimum lies within discount / (1 - discount) * [min r, max r] of the backup (MacQueen, 1966).
+When rounding keeps that interval too wide, the values so far become a base, and the same
+iteration solves for the small correction to it.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from probjax._core.progress import ProgressBar
+from probjax._numerics.batching import select, update_if
+from probjax.mdp import _undiscounted
+from probjax.mdp._bellman import Problem, greedy
+from probjax.mdp._chain import MAX_SWEEPS, Chain, solve_differences, sweeps_per_factorization
+from probjax.mdp._model import Solution
+from probjax.mdp._rounding import advantages, reward_error, sum_roundoff, unit_roundoff
+from probjax.mdp._undiscounted import Endings
+
+# The default tolerance as a share of the largest value. Iteration aims at a tenth of it, and
+# leaves the rest to the bound's worst-case allowance for rounding.
+_DEFAULT_TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
+_MAX_CORRECTIONS = 2
+# At discount 1, residuals are driven below rounding for episodes of this many steps.
+_LONG_EPISODE = 1024
+
+# Between backups, `solve` sweeps until the residual has fallen this far, or this many times.
+_EVALUATION_RTOL = 0.003
+_SWEEPS = 20
+_SWEEPS_IF_STABLE = 500
+
+
+class Settings(NamedTuple):
+    """`method` is "value", "policy" or "modified". A `tol` of None is the default."""
+
+    method: str
+    tol: Array | float | None
+    max_iters: int
+    progress: bool = False
+
+    @property
+    def never_stop(self) -> Array:
+        return jnp.asarray(self.tol is not None and self.tol == 0)
+
+
+class _Task(NamedTuple):
+    """What stays the same throughout a solve. `levelled` is as in `Chain`."""
+
+    problem: Problem
+    settings: Settings
+    endings: Endings
+    levelled: Bool[Array, ""]
+    bar: ProgressBar | None
+
+
+class _Stage(NamedTuple):
+    """The MDP for the correction to `base`, whose rewards are off by at most `error`."""
+
+    base: Float[Array, " S"]
+    rewards: Float[Array, "A S"]
+    error: Float[Array, ""]
+    number: Int[Array, ""]
+
+
+class _Verdict(NamedTuple):
+    """What a backup proves. `spread` is its largest residual, and `aim` the one to reach."""
+
+    bound: Float[Array, ""]
+    spread: Float[Array, ""]
+    aim: Float[Array, ""]
+    converged: Bool[Array, ""]
+    stalled: Bool[Array, ""]
+
+
+class _Iterate(NamedTuple):
+    values: Float[Array, " S"]
+    policy: Int[Array, " S"]
+    q_values: Float[Array, "A S"]
+    verdict: _Verdict
+    num_iters: Int[Array, ""]
+
+
+def optimize(problem: Problem, settings: Settings, *, certify: bool = True) -> Solution:
+    """Solve `problem`; `q_values` is [A, S]. Unless asked to `certify`, discount 1 has no bound."""
+    undiscounted = problem.discount == 1
+    endings = _undiscounted.plan_endings(problem)
+    # A terminal state fixes the level of the values; without one it is estimated.
+    levelled = ~(problem.terminal().any() | undiscounted | settings.never_stop)
+    bar = ProgressBar("MDP", settings.max_iters) if settings.progress else None
+    found = _run_stages(_Task(problem, settings, endings, levelled, bar))
+    if bar:
+        bar.close()
+
+    bound, converged = found.verdict.bound, found.verdict.converged & endings.possible
+    if certify:
+        bound = update_if(
+            undiscounted & converged,
+            lambda: _undiscounted.error_bound(problem, endings, found.values, found.policy),
+            bound,
+        )
+        converged &= bound < jnp.inf if settings.tol is None else bound <= settings.tol
+    values, q_values = (jnp.where(endings.possible, x, jnp.nan) for x in (found.values, found.q_values))
+    return Solution(values, found.policy, q_values, bound, found.num_iters, converged)
+
+
+def _run_stages(task: _Task) -> _Iterate:
+    problem = task.problem
+
+    def run(state: tuple[_Stage, _Iterate, Array]) -> tuple[_Stage, _Iterate, Array]:
+        stage, found = state[0], _iterate(task, *state[:2])
+        go_on = found.verdict.stalled & ~found.verdict.converged & task.endings.possible
+        go_on &= (found.num_iters < task.settings.max_iters) & (stage.number < _MAX_CORRECTIONS)
+
+        def correct() -> _Stage:
+            return _Stage(found.values, *advantages(problem, found.values), stage.number + 1)
+
+        return update_if(go_on, correct, stage), found, go_on
+
+    zeros, zero, no = jnp.zeros_like(problem.rewards[0]), jnp.int32(0), jnp.array(False)
+    inf = jnp.full_like(problem.discount, jnp.inf)
+    stage = _Stage(zeros, problem.rewards, reward_error(problem), zero)
+    found = _Iterate(zeros, task.endings.policy, problem.rewards, _Verdict(inf, inf, inf, no, no), zero)
+    return lax.while_loop(lambda state: state[2], run, (stage, found, ~no))[1]
+
+
+def _iterate(task: _Task, stage: _Stage, found: _Iterate) -> _Iterate:
+    """Iterate on one stage until it converges, stalls in rounding, or runs out of iterations."""
+    problem, settings, endings, levelled, bar = task
+    discount, undiscounted = problem.discount, problem.discount == 1
+    floor = jnp.where(endings.rest.states, -stage.base, -jnp.inf)
+
+    def middle(x: Array) -> Array:
+        return jnp.where(levelled, x.max() / 2 + x.min() / 2, 0)
+
+    def advance(state: tuple[Array, _Iterate, Array]) -> tuple[Array, _Iterate, Array]:
+        guess, last, _ = state
+        ahead = problem.dynamics.expect(guess)
+        q_values = stage.rewards + discount * ahead
+        # At discount 1 the first iteration evaluates a policy that is known to end.
+        starting = undiscounted & (last.num_iters == 0)
+        best, policy = update_if(
+            undiscounted,
+            lambda: _undiscounted.improve(problem, endings, q_values, floor, last.policy, starting),
+            greedy(q_values),
+        )
+        gain = middle(best - guess)
+        residuals = best - guess - gain
+        level = jnp.where(levelled, discount * gain / (1 - discount), 0)
+        values = stage.base + (best + level)
+        sizes = (jnp.abs(x).max() for x in (residuals, guess, ahead, best, values, level))
+        verdict = _judge(task, stage, last.verdict, *sizes)
+        verdict = verdict._replace(stalled=verdict.stalled & ~starting)
+        num_iters = last.num_iters + 1
+        go_on = ~(verdict.converged | verdict.stalled) & (num_iters < settings.max_iters)
+        go_on &= jnp.isfinite(verdict.spread) & endings.possible
+
+        def evaluate() -> Array:
+            discounts = jnp.where(best <= floor, 0, discount)
+            chain = Chain(problem.dynamics.under(policy), discounts, levelled)
+            in_full = undiscounted | (settings.method == "policy")
+            effort = _effort(chain, in_full, (policy == last.policy).all(), num_iters, verdict)
+            return guess + solve_differences(chain, residuals, *effort)
+
+        guess = update_if(go_on & (starting | (settings.method != "value")), evaluate, best - gain)
+        if bar:
+            bar.tick()
+        latest = _Iterate(values, policy, stage.base + (q_values + level), verdict, num_iters)
+        return guess - middle(guess), latest, go_on
+
+    guess = jnp.zeros_like(stage.base)
+    if settings.method != "value":
+        # The backup of zero needs no pass over the transitions.
+        guess = jnp.where(undiscounted, 0, stage.rewards.max(0))
+    fresh = found.verdict._replace(spread=jnp.full_like(discount, jnp.inf))
+    start = guess - middle(guess), found._replace(verdict=fresh), jnp.array(True)
+    return lax.while_loop(lambda state: state[2], advance, start)[1]
+
+
+def _judge(
+    task: _Task,
+    stage: _Stage,
+    last: _Verdict,
+    spread: Array,
+    guess: Array,
+    ahead: Array,
+    best: Array,
+    size: Array,
+    level: Array,
+) -> _Verdict:
+    """Bound the error of a backup, from the largest magnitude of each of its parts."""
+    discount, tol, u = task.problem.discount, task.settings.tol, unit_roundoff(size)
+    noise = u * (guess + best)
+    # The sums over successors and the rows' own sums, then the few operations around them.
+    rounding = sum_roundoff(task.problem.dynamics) * (guess + ahead) + 8 * noise + stage.error
+    drift = discount * spread * (1 + 8 * u) / (1 - discount)
+    bound = drift + rounding / (1 - discount) + 5 * u * level + 2 * u * size
+    stalled = (spread <= 2 * noise) | ((spread <= rounding) & (spread >= last.spread))
+    if tol is None:
+        # Values that vanish by cancellation are judged on the scale of the rewards' rounding.
+        tol = _DEFAULT_TOLERANCE[size.dtype.name] * jnp.maximum(size, reward_error(task.problem))
+        aim, converged = tol / 10, (bound <= tol) & ((drift <= tol / 10) | stalled)
+    else:
+        aim, converged = tol / 2, bound <= tol
+    discounted = _Verdict(bound, spread, aim * (1 - discount), converged & (bound < jnp.inf), stalled)
+
+    # At discount 1 the bound is found afterwards, from values corrected once.
+    aim = u * size / _LONG_EPISODE
+    stalled |= spread <= aim
+    undiscounted = _Verdict(jnp.full_like(bound, jnp.inf), spread, aim, stalled & (stage.number > 0), stalled)
+    verdict = select(discount == 1, undiscounted, discounted)
+    may_stop = ~task.settings.never_stop
+    return verdict._replace(converged=verdict.converged & may_stop, stalled=verdict.stalled & may_stop)
+
+
+def _effort(
+    chain: Chain, in_full: Array, stable: Array, num_iters: Array, verdict: _Verdict
+) -> tuple[Array, Array, Array]:
+    """The most sweeps, the fall in the residual to stop at, and whether to factorise after."""
+    cost = sweeps_per_factorization(chain.dynamics)
+    sweeps = jnp.where(stable & (cost is None), _SWEEPS_IF_STABLE, _SWEEPS)
+    least_rtol = jnp.where(in_full, jnp.finfo(verdict.aim.dtype).eps, _EVALUATION_RTOL)
+    rtol = jnp.maximum(verdict.aim / verdict.spread / 4, least_rtol)
+    # Factorising starts once sweeps have cost as much, so neither choice can lose by much.
+    may_factor = in_full | (num_iters * _SWEEPS >= (cost or 0))
+    return jnp.where(in_full, cost or MAX_SWEEPS, sweeps), rtol, may_factor
