@@ -35,17 +35,25 @@ def collecting(verdicts: list[Array] | None) -> Iterator[None]:
         _verdicts.reset(token)
 
 
-def require(name: str, demand: str, holds: Callable[..., Array], *arrays: Any, interval: bool = False) -> None:
+def require(
+    name: str,
+    demand: str,
+    holds: Callable[..., Array],
+    *arrays: Any,
+    quick: Callable[..., Array] | None = None,
+) -> None:
     """Demand that `holds(*arrays)` is true everywhere.
 
-    `holds` is a module-level function, so that its compilation is cached. If it only asks that
-    each entry of the first array lie in an `interval`, the extremes decide, which is faster.
+    `holds` is a module-level function, so that its compilation is cached. On large arrays it is
+    skipped if `quick(*arrays)`, a cheaper condition that implies it, is true.
     """
     verdicts = _verdicts.get()
     if verdicts is not None:
-        if interval and np.size(arrays[0]) > _FEW:
-            arrays = _extremes(arrays[0]), *arrays[1:]
-        verdicts.append(jnp.all(holds(*arrays)))
+        arrays = lax.stop_gradient(arrays)
+        if quick is None or np.size(arrays[0]) <= _FEW:
+            verdicts.append(jnp.all(holds(*arrays)))
+        else:
+            verdicts.append(lax.cond(quick(*arrays), lambda: True, lambda: jnp.all(holds(*arrays))))
     elif not is_traced(arrays):
         with jax.core.eval_context():
             passed = np.asarray(jax.jit(holds)(*arrays))
@@ -81,19 +89,19 @@ def as_rows(name: str, array: Array, axes: str, width: int | None) -> Array:
 
 
 def require_no_infinity(name: str, array: Array) -> None:
-    require(name, f"have no inf in {array.dtype} (NaN marks a missing value)", _not_inf, array)
+    require(name, f"have no inf in {array.dtype} (NaN marks a missing value)", _not_inf, array, quick=has_finite_sum)
 
 
 def require_finite(name: str, array: Array) -> None:
-    require(name, "be finite", jnp.isfinite, array, interval=True)
+    require(name, "be finite", jnp.isfinite, array, quick=has_finite_sum)
 
 
 def require_non_negative(name: str, array: Array) -> None:
-    require(name, "be finite and not negative", _non_negative, array, interval=True)
+    require(name, "be finite and not negative", _non_negative, array)
 
 
 def require_indices(name: str, indices: Array, start: int, stop: int) -> None:
-    require(name, f"hold indices from {start} to {stop - 1}", _in_range, indices, start, stop, interval=True)
+    require(name, f"hold indices from {start} to {stop - 1}", _in_range, indices, start, stop, quick=_extremes_in_range)
 
 
 def normalized(name: str, probs: Array) -> Array:
@@ -110,12 +118,12 @@ def _is_distribution(probs: Array) -> Array:
     return is_one(probs.sum(-1)) & (probs.min(-1) >= 0)
 
 
-def _extremes(array: Array) -> Array:
-    extremes = jnp.stack([array.min(), array.max()])
-    if jnp.issubdtype(array.dtype, jnp.integer):
-        return extremes
-    # jax 0.10 drops NaN from the extremes of large arrays, but not from their sums.
-    return jnp.where(jnp.isnan(array.sum()), jnp.nan, extremes)
+def has_finite_sum(array: Array) -> Array:
+    return jnp.isfinite(array.sum())
+
+
+def _extremes_in_range(indices: Array, start: int, stop: int) -> Array:
+    return (indices.min() >= start) & (indices.max() < stop)
 
 
 def _not_inf(array: Array) -> Array:

@@ -15,6 +15,7 @@ T = TypeVar("T")
 # XLA's CPU back end compiles a loop into one kernel only while the arrays it slices are small.
 _BLOCK_BYTES = 2**18
 _MIN_BLOCK, _MAX_BLOCK = 128, 2048
+_VECTOR = 16
 
 
 def block_length(length: int, step_bytes: int, at_most: int = _MAX_BLOCK) -> int:
@@ -136,9 +137,11 @@ def map_chunks(function: Callable[[Any], Array], rows: Any, size: int) -> Array:
 
 def _chunking(rows: Any, size: int) -> tuple[int, int, int]:
     length = len(jax.tree.leaves(rows)[0])
-    num_chunks = max(1, -(-length // size))
-    # Equal chunks keep the overlap small; whole vectors keep the kernels simple.
-    return length, min(size, -(-length // (16 * num_chunks)) * 16), num_chunks
+    # Whole vectors keep the kernels simple, and equal chunks keep the overlap small.
+    num_chunks = max(1, -(-length // (size - size % _VECTOR)))
+    if length <= size:
+        return length, length, 1
+    return length, -(-length // (_VECTOR * num_chunks)) * _VECTOR, num_chunks
 
 
 def _chunk(rows: Any, index: Array, length: int, size: int) -> tuple[Array, Any]:

@@ -7,14 +7,15 @@ from jax import Array, lax
 from probjax._numerics import gaussian
 from probjax._numerics.batching import all_in_batch
 from probjax._numerics.linalg import diagonal, matvec
+from probjax._numerics.mixing import mix
 from probjax._numerics.scan import sum_chunks
 from probjax.gmm._model import GMM, Points, Statistics, overall_moments, variances
-from probjax.gmm._scores import Scorer, log_determinants, mix, with_scorer
+from probjax.gmm._scores import Scorer, columns, log_determinants, with_scorer
 
 # Where expanding the quadratic form pays for its set-up and its extra features.
-_EXPANDED_MAX_DIMENSION = 8
+_EXPANDED_MAX_DIMENSION = 16
 _EXPANDED_MIN_POINTS = 2**13
-_EXPANDED_CHUNK_ENTRIES = 2**19
+_EXPANDED_CHUNK_ENTRIES = 2**17
 # Expanding multiplies rounding errors by the square of a component's distance from the centre,
 # in its own standard deviations. This limits them to about 1e-4 in float32.
 _EXPANDED_MAX_GROWTH = 2000
@@ -31,7 +32,7 @@ def expect(model: GMM, points: Points, complete: Array, units: Array | float = 1
         return centred_statistics(model, points, complete, units)
     centre = lax.stop_gradient(overall_moments(model.weights, model.means, variances(model))[0])
     offsets = model.means - centre
-    promising = all_in_batch(complete & _can_expand(offsets, model.covs))
+    promising = all_in_batch(complete & (model.weights > 0).all() & _can_expand(offsets, model.covs))
     stats = lax.cond(
         promising,
         lambda: expanded_statistics(model, points, centre, units),
@@ -54,8 +55,8 @@ def centred_statistics(
 
     def run(score: Scorer, size: int) -> Statistics:
         def statistics(chunk: Points, is_new: Array) -> Statistics:
-            scores = score(chunk.x.T)
-            shares, total = _assign(model, scores.log_densities, chunk, is_new)
+            scores = score(columns(chunk.x))
+            shares, total = _assign(model.weights, scores.log_densities, chunk, is_new)
             full = model.covs.ndim == 3
             counts, sums, squares = gaussian.weighted_moments(shares, scores.deviations, full=full)
             if scores.gap_covs is not None:
@@ -74,26 +75,26 @@ def expanded_statistics(
     size, dimension = model.means.shape
     scales = lax.stop_gradient(jnp.sqrt(variances(model).max(0)))
     offsets = (model.means - centre) / scales
-    rows, columns = np.triu_indices(dimension + 1)
+    left, right = np.triu_indices(dimension + 1)
 
     whiteners = gaussian.whitener(model.covs)
     scaled = whiteners * scales
     affine = jnp.concatenate([-matvec(scaled, offsets)[..., None], scaled], axis=-1)
-    form = (affine.mT @ affine)[:, rows, columns] * np.where(rows == columns, 1, 2)
+    form = (affine.mT @ affine)[:, left, right] * np.where(left == right, 1, 2)
     constant = gaussian.log_density(form[:, :1], log_determinants(whiteners, units), dimension)
-    coefficients = jnp.concatenate([constant, -0.5 * form[:, 1:]], axis=1)
+    coefficients = jnp.concatenate([constant + jnp.log(model.weights)[:, None], -0.5 * form[:, 1:]], axis=1)
 
     def moments(chunk: Points, is_new: Array) -> tuple[Array, Array]:
-        x = lax.optimization_barrier(jnp.stack([(chunk.x[:, i] - centre[i]) * (1 / scales[i]) for i in range(dimension)]))
+        x = lax.optimization_barrier((columns(chunk.x) - centre[:, None]) * (1 / scales[:, None]))
         products = (x[i] * x[i:] for i in range(dimension))
         features = jnp.concatenate([jnp.ones_like(x[:1]), x, *products])
-        shares, total = _assign(model, coefficients @ features, chunk, is_new)
+        shares, total = _assign(jnp.ones_like(model.weights), coefficients @ features, chunk, is_new)
         return jnp.inner(features, shares), total
 
-    chunk_size = max(256, _EXPANDED_CHUNK_ENTRIES // (len(rows) + size))
+    chunk_size = max(256, _EXPANDED_CHUNK_ENTRIES // (len(left) + 3 * size))
     packed, total = sum_chunks(moments, points, chunk_size)
     position = np.zeros((dimension + 1, dimension + 1), int)
-    position[rows, columns] = position[columns, rows] = np.arange(len(rows))
+    position[left, right] = position[right, left] = np.arange(len(left))
     raw = packed.T[:, position]
     counts, raw_sums = raw[:, 0, 0], raw[:, 0, 1:]
     sums = raw_sums - counts[:, None] * offsets
@@ -108,12 +109,12 @@ def _can_expand(offsets: Array, covs: Array) -> Array:
     return (growth <= _EXPANDED_MAX_GROWTH).all()
 
 
-def _assign(model: GMM, log_densities: Array, chunk: Points, is_new: Array) -> tuple[Array, Array]:
+def _assign(priors: Array, log_densities: Array, chunk: Points, is_new: Array) -> tuple[Array, Array]:
     """Share each point's weight among the components; also the chunk's log-likelihood."""
     if chunk.labels is not None:
-        allowed = (chunk.labels < 0) | (chunk.labels == jnp.arange(len(model.weights))[:, None])
+        allowed = (chunk.labels < 0) | (chunk.labels == jnp.arange(len(priors))[:, None])
         log_densities = jnp.where(allowed, log_densities, -jnp.inf)
-    probs, log_probs = mix(model.weights, log_densities)
+    probs, log_probs = mix(priors, log_densities)
     weights = is_new if chunk.weights is None else is_new * chunk.weights
     weights = weights.astype(probs.dtype)
     return probs * weights, (log_probs * weights).sum()

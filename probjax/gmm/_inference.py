@@ -9,9 +9,10 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core.arguments import count
 from probjax._core.kernel import kernel
+from probjax._numerics.mixing import mix
 from probjax._numerics.scan import map_chunks
 from probjax.gmm._model import GMM, MODEL, POINTS, variances
-from probjax.gmm._scores import Scorer, mix, with_scorer
+from probjax.gmm._scores import Scorer, columns, is_complete, with_scorer
 
 _SAMPLE_CHUNK = 1024
 
@@ -63,6 +64,6 @@ def sample(key: PRNGKeyArray, model: GMM, n: int) -> tuple[Int[Array, " n"], Flo
 
 def _per_point(model: GMM, x: Array, pick: Callable[[Array, Array], Array]) -> Array:
     def run(score: Scorer, size: int) -> Array:
-        return map_chunks(lambda x: pick(*mix(model.weights, score(x.T).log_densities)), x, size)
+        return map_chunks(lambda x: pick(*mix(model.weights, score(columns(x)).log_densities)), x, size)
 
-    return with_scorer(model, 1.0, ~jnp.isnan(x).any(), run)
+    return with_scorer(model, 1.0, is_complete(x), run)

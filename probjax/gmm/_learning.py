@@ -24,6 +24,7 @@ from probjax.gmm._maximization import (
     with_covariance,
 )
 from probjax.gmm._model import GMM, Points, Statistics, overall_moments, variances
+from probjax.gmm._scores import is_complete
 from probjax.gmm._starts import from_partition, k_means
 
 _MAX_ITERS = 1000
@@ -56,7 +57,7 @@ def e_step(
     >>> (e_step(model, [-9, -8]) + e_step(model, [9])).counts.tolist()
     [2.0, 1.0]
     """
-    return expect(model, Points(x, weights, labels), ~jnp.isnan(x).any())
+    return expect(model, Points(x, weights, labels), is_complete(x))
 
 
 @kernel(
@@ -199,7 +200,7 @@ def fit_labeled(
         result = _em(model, points, ridge, Constraints(covariance), _MAX_ITERS, _TOL / 10)
         return result.model, result.converged
 
-    model, converged = update_if(jnp.isnan(x).any(), fill_gaps, (model, jnp.array(True)))
+    model, converged = update_if(~is_complete(x), fill_gaps, (model, jnp.array(True)))
     warn_unless(converged)
     return model
 
@@ -224,10 +225,11 @@ def _em(
     # Likelihoods per standard deviation are small numbers in any unit, so small gains show.
     _, overall = lax.stop_gradient(overall_moments(model.weights, model.means, variances(model)))
     units = jnp.sqrt(overall)
-    seen = ~jnp.isnan(points.x)
+    complete = is_complete(points.x)
     weights = jnp.ones_like(points.x[:, 0]) if points.weights is None else points.weights
-    offset = (weights * jnp.where(seen, jnp.log(units), 0).sum(1)).sum()
-    problem = _Problem(points, seen.all(), units, jnp.asarray(ridge), model)
+    gaps = update_if(~complete, lambda: weights @ jnp.isnan(points.x), jnp.zeros_like(units))
+    offset = (weights.sum() - gaps) @ jnp.log(units)
+    problem = _Problem(points, complete, units, jnp.asarray(ridge), model)
     algorithm = Algorithm(functools.partial(_step, constraints), _scales)
     result = run_em(algorithm, model, problem, weights.sum(), max_iters, tol, progress)
     return result.replace(

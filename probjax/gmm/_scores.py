@@ -16,8 +16,7 @@ T = TypeVar("T")
 
 # Entries in a chunk's largest array: enough to occupy the cores, few enough to stay in cache.
 _CHUNK_ENTRIES = 2**19
-# Caps the derivative in a zero weight, which grows exponentially near that component.
-_MAX_LOG_RATIO = 40
+_FEW_COLUMNS = 8
 
 
 class Scores(NamedTuple):
@@ -32,6 +31,22 @@ class Scores(NamedTuple):
 Scorer = Callable[[Float[Array, "D N"]], Scores]
 
 
+def chunk_size(entries_per_point: int) -> int:
+    return max(64, min(_CHUNK_ENTRIES // entries_per_point, 2**14))
+
+
+def columns(x: Float[Array, "N D"]) -> Float[Array, "D N"]:
+    """x.T, really stored so. Left to itself, XLA reads it with a stride at every use."""
+    if x.shape[1] <= _FEW_COLUMNS:
+        return lax.optimization_barrier(jnp.stack([x[:, i] for i in range(x.shape[1])]))
+    return lax.optimization_barrier(x.T.reshape(-1)).reshape(x.shape[::-1])
+
+
+def is_complete(x: Array) -> Array:
+    """Whether `x` surely has no gaps."""
+    return ~jnp.isnan(x.sum())
+
+
 def with_scorer(
     model: GMM, units: Array | float, complete: Array, run: Callable[[Scorer, int], T]
 ) -> T:
@@ -39,9 +54,9 @@ def with_scorer(
 
     Densities are per `units` of each coordinate.
     """
-    size, dimension = model.means.shape
+    dimension = model.means.shape[1]
     units = jnp.broadcast_to(units, dimension)
-    points = max(64, min(_CHUNK_ENTRIES // (size * dimension), 2**14))
+    points = chunk_size(model.means.size)
     if model.covs.ndim < 3:
         return run(_diagonal_scorer(model, units), points)
     return lax.cond(
@@ -49,18 +64,6 @@ def with_scorer(
         lambda: run(_complete_scorer(model, units), points),
         lambda: run(_gap_scorer(model, units), max(16, points // dimension)),
     )
-
-
-def mix(weights: Float[Array, " K"], log_densities: Float[Array, "K N"]) -> tuple[Array, Array]:
-    """Bayes' rule: the posterior [K, N] over components, and each point's log probability."""
-    # The weights multiply, rather than add their logarithms, so a zero has a derivative too.
-    fixed = lax.stop_gradient(jnp.where(weights > 0, weights, 1))[:, None]
-    joint = log_densities + jnp.log(fixed)
-    top = lax.stop_gradient(jnp.where(weights[:, None] > 0, joint, -jnp.inf).max(0))
-    top = jnp.maximum(top, jnp.finfo(top.dtype).min)
-    shares = jnp.exp(jnp.minimum(joint - top, _MAX_LOG_RATIO)) * (weights[:, None] / fixed)
-    total = shares.sum(0)
-    return shares * (1 / total), top + jnp.log(total)
 
 
 def log_determinants(whiteners: Float[Array, "K D D"], units: Array) -> Float[Array, "K 1"]:

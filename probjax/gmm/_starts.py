@@ -10,8 +10,8 @@ from probjax._numerics.linalg import smallest_variance
 from probjax._numerics.scan import map_chunks, sum_chunks
 from probjax.gmm._maximization import Constraints, maximize
 from probjax.gmm._model import GMM, Points, Statistics
+from probjax.gmm._scores import chunk_size, columns
 
-_CHUNK_ENTRIES = 2**19
 _MAX_LLOYD_STEPS = 20
 # Lloyd's method stops once no centre moves by more than this many standard deviations.
 _LLOYD_TOLERANCE = 0.01
@@ -22,7 +22,7 @@ def from_partition(points: Points, size: int, covariance: str, ridge: Array) -> 
 
     A class without points gets weight 0, and the mean and variances of all the data.
     """
-    mean, variance = column_moments(points)
+    mean, variance = _column_moments(points)
     weights = jnp.full(size, 1 / size, mean.dtype)
     pooled = GMM(weights, jnp.tile(mean, (size, 1)), jnp.tile(variance, (size, 1)))
     # Two passes: second moments are accurate only about means that are nearly right.
@@ -30,33 +30,33 @@ def from_partition(points: Points, size: int, covariance: str, ridge: Array) -> 
     full = covariance in ("full", "tied")
 
     def moments(chunk: Points, is_new: Array) -> tuple[Array, Array, Array]:
-        deviations = _zero_gaps(chunk.x.T - model.means[..., None])
+        deviations = _zero_gaps(columns(chunk.x) - model.means[..., None])
         return weighted_moments(_memberships(chunk, is_new, size), deviations, full=full)
 
-    counts, sums, squares = sum_chunks(moments, points, _chunk_size(model.means.size))
+    counts, sums, squares = sum_chunks(moments, points, chunk_size(model.means.size))
     stats = Statistics(counts, sums, squares, jnp.zeros_like(counts[0]))
     return maximize(model, stats, ridge, Constraints(covariance), pooled)
 
 
-def column_moments(points: Points) -> tuple[Float[Array, " D"], Float[Array, " D"]]:
+def _column_moments(points: Points) -> tuple[Float[Array, " D"], Float[Array, " D"]]:
     """The mean and the variance, made positive, of what is seen in each column."""
+    pooled = points._replace(labels=None)
     anchor = lax.stop_gradient(jnp.nanmax(points.x, axis=0))  # Exact for a constant column.
-    mean = _class_means(points._replace(labels=None), anchor[None])[0]
-    squares = points._replace(x=points.x, labels=None)
-    variance = _class_average(squares, 1, lambda x: jnp.square(_zero_gaps(x - mean[:, None])))[0]
-    return mean, jnp.maximum(variance, smallest_variance(mean.dtype))
+    mean = _class_means(pooled, anchor[None])
+    variance = _class_moment(pooled, mean, 2)
+    return mean[0], jnp.maximum(variance[0], smallest_variance(mean.dtype))
 
 
 def k_means(key: PRNGKeyArray, points: Points, size: int) -> Int[Array, " N"]:
     """Labels from greedy k-means++ seeds and Lloyd's method, on standardised columns."""
-    mean, variance = column_moments(points)
+    mean, variance = _column_moments(points)
     points = points._replace(x=(points.x - mean) * lax.rsqrt(variance))
 
     def label(centres: Array) -> Array:
         def nearest(x: Array) -> Array:
-            return _distances(x.T, centres).argmin(0).astype(jnp.int32)
+            return _distances(columns(x), centres).argmin(0).astype(jnp.int32)
 
-        return map_chunks(nearest, points.x, _chunk_size(centres.size))
+        return map_chunks(nearest, points.x, chunk_size(centres.size))
 
     def lloyd_step(state: tuple) -> tuple:
         centres, _, _, step = state
@@ -70,7 +70,7 @@ def k_means(key: PRNGKeyArray, points: Points, size: int) -> Int[Array, " N"]:
 
 def _seeds(key: PRNGKeyArray, points: Points, size: int) -> Float[Array, "K D"]:
     """Each seed is the best of a few points drawn in proportion to their squared distance."""
-    x = points.x.T
+    x = columns(points.x)
     weights = jnp.ones_like(x[0]) if points.weights is None else points.weights
     num_trials = 2 + size.bit_length()
 
@@ -93,15 +93,16 @@ def _distances(x: Float[Array, "D N"], centres: Float[Array, "K D"]) -> Float[Ar
 
 def _class_means(points: Points, guesses: Float[Array, "K D"]) -> Float[Array, "K D"]:
     """The mean of what is seen of each class, or the guess where nothing is."""
-    return guesses + _class_average(points, len(guesses), lambda x: _zero_gaps(x - guesses[..., None]))
+    return guesses + _class_moment(points, guesses, 1)
 
 
-def _class_average(points: Points, size: int, function) -> Float[Array, "K D"]:
+def _class_moment(points: Points, centres: Float[Array, "K D"], power: int) -> Float[Array, "K D"]:
     def sums(chunk: Points, is_new: Array) -> tuple[Array, Array]:
-        members, x = _memberships(chunk, is_new, size), chunk.x.T
-        return (members[:, None] * function(x)).sum(-1), jnp.inner(members, ~jnp.isnan(x))
+        members, x = _memberships(chunk, is_new, len(centres)), columns(chunk.x)
+        deviations = _zero_gaps(x - centres[..., None])
+        return (members[:, None] * deviations**power).sum(-1), jnp.inner(members, ~jnp.isnan(x))
 
-    totals, counts = sum_chunks(sums, points, _chunk_size(size * points.x.shape[1]))
+    totals, counts = sum_chunks(sums, points, chunk_size(centres.size))
     return totals / jnp.where(counts > 0, counts, 1)
 
 
@@ -112,7 +113,3 @@ def _memberships(chunk: Points, is_new: Array, size: int) -> Float[Array, "K N"]
 
 def _zero_gaps(x: Array) -> Array:
     return jnp.where(jnp.isnan(x), 0, x)
-
-
-def _chunk_size(entries_per_point: int) -> int:
-    return max(64, min(_CHUNK_ENTRIES // entries_per_point, 2**14))

@@ -1,0 +1,1 @@
+"""probjax beside its peers. Run `python -m benchmarks --help`."""

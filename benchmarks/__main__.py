@@ -1,0 +1,30 @@
+"""Time probjax beside its peers, check that the answers agree, and print one table."""
+
+import argparse
+import os
+import sys
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the workloads whose name has them all")
+    parser.add_argument("--rounds", type=int, default=5, help="interleaved rounds (default 5)")
+    options = parser.parse_args()
+
+    # These pin OpenBLAS to older kernels and would slow the peers. NumPy reads them on import.
+    for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(variable, None)
+    from benchmarks import gmm, harness, lds, mdp
+
+    workloads = {
+        name: build
+        for name, build in (gmm.WORKLOADS | lds.WORKLOADS | mdp.WORKLOADS).items()
+        if all(word in name for word in options.words)
+    }
+    if not workloads:
+        parser.error("no workload has such a name")
+    return 0 if harness.report(workloads, max(options.rounds, 1)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

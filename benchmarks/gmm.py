@@ -1,0 +1,61 @@
+"""Twenty EM iterations with full covariances, in float32, from the same start."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+
+import probjax as pj
+from benchmarks.harness import Run, Workload
+
+ITERATIONS = 20
+
+
+def em(num_points, dimension, size, target, separation=2.0):
+    rng = np.random.default_rng(0)
+    centres = separation * rng.normal(size=(size, dimension))
+    x = centres[rng.integers(size, size=num_points)] + rng.normal(size=(num_points, dimension))
+    x = x.astype(np.float32)
+    weights, covs = np.full(size, 1 / size), np.tile(np.eye(dimension), (size, 1, 1))
+    means = centres + 0.3 * rng.normal(size=centres.shape)
+
+    def sklearn():
+        from sklearn.mixture import GaussianMixture
+
+        mixture = GaussianMixture(
+            size,
+            max_iter=ITERATIONS,
+            tol=0,
+            init_params="random_from_data",
+            weights_init=weights,
+            means_init=means,
+            precisions_init=covs,
+        )
+        return Run(lambda: mixture.fit(x), lambda fitted: fitted.means_)
+
+    def gmmx():
+        from gmmx import EMFitter, GaussianMixtureModelJax
+
+        start = GaussianMixtureModelJax.from_squeezed(*map(jnp.asarray, (means, covs, weights)))
+        fitter, points = EMFitter(max_iter=ITERATIONS, tol=0.0), jnp.asarray(x)
+        return Run(lambda: fitter.fit(points, start).gmm, lambda fitted: fitted.means_numpy)
+
+    return Workload(
+        partial(pj.gmm.em, max_iters=ITERATIONS, tol=0),
+        (pj.gmm.GMM(weights, means, covs), jnp.asarray(x)),
+        lambda fit: fit.model.means,
+        {"sklearn": sklearn, "gmmx": gmmx},
+        target,
+        tolerance=1e-3,
+    )
+
+
+WORKLOADS = {
+    "GMM EM, D=2, K=4, 500k points": partial(em, 500_000, 2, 4, 10),
+    "GMM EM, D=3, K=16, 500k points": partial(em, 500_000, 3, 16, 10),
+    "GMM EM, D=4, K=8, 500k points": partial(em, 500_000, 4, 8, 10),
+    "GMM EM, D=4, K=8, 500k points, far apart": partial(em, 500_000, 4, 8, 10, separation=100),
+    "GMM EM, D=16, K=8, 100k points": partial(em, 100_000, 16, 8, 5),
+    "GMM EM, D=64, K=8, 16k points": partial(em, 16_000, 64, 8, 2),
+    "GMM EM, D=2, K=3, 700 points": partial(em, 700, 2, 3, 5),
+}

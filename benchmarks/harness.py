@@ -1,0 +1,114 @@
+"""Timing, checking and reporting, the same for every workload."""
+
+import importlib.util
+import os
+import platform
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+# Thread pools spin for a while after their work, and would slow whoever runs next.
+PAUSE = 0.15
+# Quick calls are repeated for this long in each round.
+MIN_ROUND = 0.1
+
+
+class Run(NamedTuple):
+    """One contender. Only `call` is timed; `reset` comes before it and `answer` after."""
+
+    call: Callable[[], Any]
+    answer: Callable[[Any], Any]
+    reset: Callable[[], None] = lambda: None
+
+
+class Workload(NamedTuple):
+    """Our `function(*arguments)`, and for each peer's package a function that sets up its run.
+
+    Answers agree if they differ by at most `tolerance` times the largest entry.
+    """
+
+    function: Callable
+    arguments: tuple
+    answer: Callable[[Any], Any]
+    peers: dict[str, Callable[[], Run]]
+    target: float | None
+    tolerance: float = 1e-4
+
+
+def report(workloads, rounds):
+    """Print a Markdown table. Returns whether all answers agreed."""
+    print(
+        f"Python {platform.python_version()}, jax {jax.__version__}, "
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, best of {rounds} rounds\n"
+    )
+    print("| workload | probjax | peers | ratio | target | first call | peak memory |")
+    print("|---|---|---|---|---|---|---|")
+    agreed = [_report_row(name, build(), rounds) for name, build in workloads.items()]
+    return all(agreed)
+
+
+def _report_row(name, workload, rounds):
+    ours = Run(lambda: workload.function(*workload.arguments), workload.answer)
+    jax.clear_caches()
+    first_call, result = _time(ours)
+    answer = np.asarray(ours.answer(result))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        peers = {k: set_up() for k, set_up in workload.peers.items() if importlib.util.find_spec(k)}
+        differing = [
+            peer
+            for peer, run in peers.items()
+            if not _agree(answer, run.answer(_time(run)[1]), workload.tolerance)
+        ]
+        times = [[_best_time(run) for run in (ours, *peers.values())] for _ in range(rounds)]
+    our_time, *peer_times = np.min(times, axis=0)
+
+    cells = dict.fromkeys(workload.peers, "skipped")
+    cells |= zip(peers, map(_milliseconds, peer_times), strict=True)
+    cells |= dict.fromkeys(differing, "DISAGREES")
+    row = [
+        name,
+        _milliseconds(our_time),
+        ", ".join(f"{peer} {cell}" for peer, cell in cells.items()),
+        f"{min(peer_times) / our_time:.1f}x" if peers and not differing else "",
+        f"{workload.target}x" if workload.target else "",
+        f"{first_call:.1f} s",
+        f"{_peak_bytes(workload) / 1e6:.1f} MB",
+    ]
+    print(f"| {' | '.join(row)} |", flush=True)
+    return not differing
+
+
+def _time(run):
+    run.reset()
+    start = time.perf_counter()
+    result = jax.block_until_ready(run.call())
+    return time.perf_counter() - start, result
+
+
+def _best_time(run):
+    time.sleep(PAUSE)
+    start, times = time.perf_counter(), []
+    while time.perf_counter() - start < MIN_ROUND:
+        times.append(_time(run)[0])
+    return min(times)
+
+
+def _agree(ours, theirs, tolerance):
+    theirs = np.asarray(theirs)
+    return ours.shape == theirs.shape and np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max()
+
+
+def _peak_bytes(workload):
+    """What XLA allocates for one call: inputs, outputs and scratch space."""
+    sizes = jax.jit(workload.function).lower(*workload.arguments).compile().memory_analysis()
+    return sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+
+
+def _milliseconds(seconds):
+    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 1e-3 else 2}f} ms"
