@@ -10,17 +10,17 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from probjax._core import checks
 from probjax._core.arguments import STANDARD, Argument, Static
 from probjax._core.arrays import is_traced
+from probjax._core.spoil import spoil_unless
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _FINE, _UNCONVERGED, _INVALID = range(3)
-_COPY_LIMIT = 2**18
 _convergence: contextvars.ContextVar[list[Array]] = contextvars.ContextVar("convergence")
 
 
@@ -81,7 +81,7 @@ def kernel(
                 _convergence.reset(token)
             valid, converged = (jnp.all(jnp.array(flags, bool)) for flags in (verdicts, convergence))
             status = jnp.where(valid, jnp.where(converged, _FINE, _UNCONVERGED), _INVALID)
-            return _spoil_unless(valid, result), status
+            return spoil_unless(valid, result), status
 
         @functools.wraps(body)
         def public(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -115,37 +115,3 @@ def _in_one_precision(values: list[Any]) -> list[Any]:
     return structure.unflatten(
         jnp.asarray(x, dtype) if f else x for x, f in zip(leaves, is_float, strict=True)
     )
-
-
-def _spoil_unless(valid: Array, result: R) -> R:
-    """`result`, or if not `valid` the same with NaN for floats, -1 for integers and False."""
-    leaves, structure = jax.tree.flatten(result)
-    floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
-    # A product, unlike a selection, spoils the derivative too.
-    factor = jnp.where(valid, 1, jnp.nan).astype(floats[0].dtype)
-    scale = _scale_in_place if max(leaf.size for leaf in floats) > _COPY_LIMIT else _scale
-    scaled = iter(scale(floats, factor))
-
-    def spoil(leaf: Array) -> Array:
-        if jnp.issubdtype(leaf.dtype, jnp.floating):
-            return next(scaled)
-        return leaf & valid if leaf.dtype == bool else jnp.where(valid, leaf, -1)
-
-    return structure.unflatten(map(spoil, leaves))
-
-
-def _scale(arrays: list[Array], factor: Array) -> list[Array]:
-    return [array * factor for array in arrays]
-
-
-@jax.custom_jvp
-def _scale_in_place(arrays: list[Array], factor: Array) -> list[Array]:
-    """`_scale`, as a loop that runs at most once: a factor of 1 then costs no copy."""
-    return lax.while_loop(
-        lambda state: state[1], lambda state: (_scale(state[0], factor), False), (arrays, factor != 1)
-    )[0]
-
-
-@_scale_in_place.defjvp
-def _(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
-    return _scale_in_place(*primals), _scale(tangents[0], primals[1])

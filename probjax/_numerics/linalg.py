@@ -29,7 +29,7 @@ def matmul(a: Float[Array, "... I J"], b: Float[Array, "... J K"]) -> Float[Arra
         return a @ b
     if a.ndim == b.ndim == 2:
         return lax.optimization_barrier((a[:, :, None] * b).sum(1))
-    return functools.reduce(jnp.add, (a[..., k, None] * b[..., None, k, :] for k in range(b.shape[-2])))
+    return _outer_sum(a, b)
 
 
 def matvec(a: Float[Array, "... I J"], x: Float[Array, "... J"]) -> Float[Array, "... I"]:
@@ -37,7 +37,15 @@ def matvec(a: Float[Array, "... I J"], x: Float[Array, "... J"]) -> Float[Array,
         return x @ a.T
     if a.ndim == 2 and a.shape[1] >= 8:
         return dot(a, x)
-    return (a * x[..., None, :]).sum(-1)
+    if a.shape[-1] > _INLINE_TERMS:
+        return (a * x[..., None, :]).sum(-1)
+    return lax.optimization_barrier(_outer_sum(a, x[..., None])[..., 0])
+
+
+def _outer_sum(a: Array, b: Array) -> Array:
+    """a @ b term by term, which stays fast on stacks of small matrices."""
+    terms = (a[..., k, None] * b[..., None, k, :] for k in range(b.shape[-2]))
+    return functools.reduce(jnp.add, terms)
 
 
 def sum_last(function: Callable[..., Array], *arrays: Array) -> Array:

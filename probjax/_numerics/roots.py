@@ -86,8 +86,8 @@ def _in_panels(root: Array, floors: Array, height: int | None, hot: bool) -> tup
         shares = jnp.where(jnp.arange(len(columns)) > index, _shares(inner, index, floor), 0)
         return _subtract(columns, shares[:, None] * columns[index], height), inner
 
-    # Long columns vectorise best when each is contiguous.
-    columns, pivots, products = root.T, [], []
+    # Long columns vectorise best when each is contiguous, and a whole number of vectors.
+    columns, pivots, products = jnp.pad(root.T, ((0, 0), (0, -len(root) % 8))), [], []
     size = _PANEL if hot else len(floors)
     for start in range(0, len(floors), size):
         panel = floors[start : start + size]
@@ -97,7 +97,7 @@ def _in_panels(root: Array, floors: Array, height: int | None, hot: bool) -> tup
         pivots.append(columns[: len(panel)])
         columns = columns[len(panel) :]
         products.append(jnp.pad(inner, ((0, 0), (start, 0))))
-    return jnp.concatenate(pivots).T, columns.T, jnp.concatenate(products)
+    return jnp.concatenate(pivots).T[: len(root)], columns.T[: len(root)], jnp.concatenate(products)
 
 
 def _counted(pivot: Array, height: int | None) -> Array:

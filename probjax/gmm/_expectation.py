@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from probjax._numerics import gaussian
-from probjax._numerics.batching import all_in_batch
+from probjax._core.batching import all_in_batch
 from probjax._numerics.linalg import diagonal, matvec
 from probjax._numerics.mixing import mix
 from probjax._numerics.scan import sum_chunks
@@ -15,7 +15,8 @@ from probjax.gmm._scores import Scorer, columns, log_determinants, with_scorer
 # Where expanding the quadratic form pays for its set-up and its extra features.
 _EXPANDED_MAX_DIMENSION = 16
 _EXPANDED_MIN_POINTS = 2**13
-_EXPANDED_CHUNK_ENTRIES = 2**17
+# Its chunks fit one core's cache, with products too small for XLA to share among cores.
+_CHUNK_ENTRIES, _CHUNK_PRODUCTS = 2**17, 2**19
 # Expanding multiplies rounding errors by the square of a component's distance from the centre,
 # in its own standard deviations. This limits them to about 1e-4 in float32.
 _EXPANDED_MAX_GROWTH = 2000
@@ -85,14 +86,14 @@ def expanded_statistics(
     coefficients = jnp.concatenate([constant + jnp.log(model.weights)[:, None], -0.5 * form[:, 1:]], axis=1)
 
     def moments(chunk: Points, is_new: Array) -> tuple[Array, Array]:
-        x = lax.optimization_barrier((columns(chunk.x) - centre[:, None]) * (1 / scales[:, None]))
+        x = columns((chunk.x - centre) * (1 / scales))
         products = (x[i] * x[i:] for i in range(dimension))
         features = jnp.concatenate([jnp.ones_like(x[:1]), x, *products])
         shares, total = _assign(jnp.ones_like(model.weights), coefficients @ features, chunk, is_new)
         return jnp.inner(features, shares), total
 
-    chunk_size = max(256, _EXPANDED_CHUNK_ENTRIES // (len(left) + 3 * size))
-    packed, total = sum_chunks(moments, points, chunk_size)
+    chunk_size = min(_CHUNK_ENTRIES // (len(left) + 3 * size), _CHUNK_PRODUCTS // coefficients.size)
+    packed, total = sum_chunks(moments, points, max(chunk_size, 384))
     position = np.zeros((dimension + 1, dimension + 1), int)
     position[left, right] = position[right, left] = np.arange(len(left))
     raw = packed.T[:, position]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from probjax._numerics.batching import all_in_batch, update_if
+from probjax._core.batching import all_in_batch, update_if
 from probjax._numerics.compensated import corrected, two_sum
 from probjax._numerics.gaussian import log_density
 from probjax._numerics.linalg import gram, matvec

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from probjax._core.kernel import full_precision
-from probjax._numerics.batching import all_in_batch
+from probjax._core.batching import all_in_batch
 from probjax._numerics.linalg import matmul, matvec
 from probjax._numerics.scan import scan, split_varying
 from probjax.lds._recursion import Pass, Series, Steps, forward

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from probjax._numerics.batching import update_if
+from probjax._core.batching import update_if
 from probjax._numerics.fixed_point import sum_series
 from probjax.mdp._bellman import Dynamics
 

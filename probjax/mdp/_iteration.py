@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from probjax._core.progress import ProgressBar
-from probjax._numerics.batching import select, update_if
+from probjax._core.batching import select, update_if
 from probjax.mdp import _undiscounted
 from probjax.mdp._bellman import Problem, greedy
 from probjax.mdp._chain import MAX_SWEEPS, Chain, solve_differences, sweeps_per_factorization

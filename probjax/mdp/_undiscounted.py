@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from probjax._numerics.batching import update_if
+from probjax._core.batching import update_if
 from probjax.mdp._bellman import Dynamics, Problem, greedy, pick
 from probjax.mdp._rounding import sum_roundoff
 
