@@ -101,7 +101,10 @@ def _best_time(run):
 
 def _agree(ours, theirs, tolerance):
     theirs = np.asarray(theirs)
-    return ours.shape == theirs.shape and np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max()
+    return (
+        ours.shape == theirs.shape
+        and np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max()
+    )
 
 
 def _peak_bytes(workload):

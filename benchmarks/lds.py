@@ -47,7 +47,9 @@ def kalman_filter(n, m, num_steps, gaps, target, num_series=None):
     # statsmodels takes one series at a time, and dynamax has no missing values.
     peers = {} if num_series else {"statsmodels": statsmodels}
     peers |= {} if gaps else {"dynamax": dynamax}
-    return Workload(batched(pj.lds.filter), (model, jnp.asarray(y)), lambda r: r.means, peers, target)
+    return Workload(
+        batched(pj.lds.filter), (model, jnp.asarray(y)), lambda r: r.means, peers, target
+    )
 
 
 WORKLOADS = {

@@ -25,7 +25,10 @@ def random_sparse(num_states, num_actions, width):
 def slippery_grid(side):
     text = "\n".join(["." * side] * (side - 1) + ["." * (side - 1) + "G"])
     model = pj.problems.grid_world(text, step_reward=-1, rewards={"G": 0}, discount=DISCOUNT)
-    successors, probs = np.asarray(model.transitions.next_states), np.array(model.transitions.probs, float)
+    successors, probs = (
+        np.asarray(model.transitions.next_states),
+        np.array(model.transitions.probs, float),
+    )
     rewards = np.array(model.rewards, float)[:, None].repeat(4, axis=1)
     return sparse(successors, probs / probs.sum(-1, keepdims=True), rewards, target=3)
 

@@ -94,7 +94,9 @@ def _check_detail(name: str, exact: np.ndarray, rounded: np.ndarray, ordered: bo
         steps = _mean_size(following, rows[:, : following.shape[1]])
         variation = np.where(steps > 0, steps, variation)
     # Variation at the level of float64's own rounding is a constant, not detail.
-    lost = (error > _MAX_ROUNDING * variation) & (variation > 64 * np.finfo(float).eps * error * 2**24)
+    lost = (error > _MAX_ROUNDING * variation) & (
+        variation > 64 * np.finfo(float).eps * error * 2**24
+    )
     if lost.any():
         column = int(lost.argmax())
         raise ValueError(

@@ -37,4 +37,6 @@ def select(flag: Array, chosen: T, otherwise: T) -> T:
 
 def update_if(flag: Array, update: Callable[[], T], otherwise: T) -> T:
     """`update()` if `flag`. Under `vmap` the work is skipped when no member needs it."""
-    return lax.cond(any_in_batch(flag), lambda: select(flag, update(), otherwise), lambda: otherwise)
+    return lax.cond(
+        any_in_batch(flag), lambda: select(flag, update(), otherwise), lambda: otherwise
+    )

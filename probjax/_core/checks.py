@@ -89,7 +89,13 @@ def as_rows(name: str, array: Array, axes: str, width: int | None) -> Array:
 
 
 def require_no_infinity(name: str, array: Array) -> None:
-    require(name, f"have no inf in {array.dtype} (NaN marks a missing value)", _not_inf, array, quick=has_finite_sum)
+    require(
+        name,
+        f"have no inf in {array.dtype} (NaN marks a missing value)",
+        _not_inf,
+        array,
+        quick=has_finite_sum,
+    )
 
 
 def require_finite(name: str, array: Array) -> None:
@@ -101,7 +107,15 @@ def require_non_negative(name: str, array: Array) -> None:
 
 
 def require_indices(name: str, indices: Array, start: int, stop: int) -> None:
-    require(name, f"hold indices from {start} to {stop - 1}", _in_range, indices, start, stop, quick=_extremes_in_range)
+    require(
+        name,
+        f"hold indices from {start} to {stop - 1}",
+        _in_range,
+        indices,
+        start,
+        stop,
+        quick=_extremes_in_range,
+    )
 
 
 def normalized(name: str, probs: Array) -> Array:

@@ -44,9 +44,7 @@ def warn_unless(converged: Array) -> None:
     _convergence.get().append(converged)
 
 
-def kernel(
-    *, advice: str = "", **kinds: Argument
-) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def kernel(*, advice: str = "", **kinds: Argument) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Convert, check and compile: `kinds` says how for each argument not in `STANDARD`.
 
     The value checks are compiled with the body, where they cost little and also cover traced
@@ -79,7 +77,9 @@ def kernel(
                 result = body(**arguments)  # pyright: ignore
             finally:
                 _convergence.reset(token)
-            valid, converged = (jnp.all(jnp.array(flags, bool)) for flags in (verdicts, convergence))
+            valid, converged = (
+                jnp.all(jnp.array(flags, bool)) for flags in (verdicts, convergence)
+            )
             status = jnp.where(valid, jnp.where(converged, _FINE, _UNCONVERGED), _INVALID)
             return spoil_unless(valid, result), status
 

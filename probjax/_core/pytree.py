@@ -38,7 +38,9 @@ class Pytree:
         return dataclasses.replace(self, **changes)  # pyright: ignore
 
     def __repr__(self) -> str:
-        fields = (f"{name}={_brief(value)}" for name, value in vars(self).items() if value is not None)
+        fields = (
+            f"{name}={_brief(value)}" for name, value in vars(self).items() if value is not None
+        )
         return f"{type(self).__name__}({', '.join(fields)})"
 
 

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from probjax._numerics import gaussian
 from probjax._core.batching import all_in_batch
+from probjax._numerics import gaussian
 from probjax._numerics.linalg import diagonal, matvec
 from probjax._numerics.mixing import mix
 from probjax._numerics.scan import sum_chunks
@@ -33,7 +33,9 @@ def expect(model: GMM, points: Points, complete: Array, units: Array | float = 1
         return centred_statistics(model, points, complete, units)
     centre = lax.stop_gradient(overall_moments(model.weights, model.means, variances(model))[0])
     offsets = model.means - centre
-    promising = all_in_batch(complete & (model.weights > 0).all() & _can_expand(offsets, model.covs))
+    promising = all_in_batch(
+        complete & (model.weights > 0).all() & _can_expand(offsets, model.covs)
+    )
     stats = lax.cond(
         promising,
         lambda: expanded_statistics(model, points, centre, units),
@@ -83,13 +85,17 @@ def expanded_statistics(
     affine = jnp.concatenate([-matvec(scaled, offsets)[..., None], scaled], axis=-1)
     form = (affine.mT @ affine)[:, left, right] * np.where(left == right, 1, 2)
     constant = gaussian.log_density(form[:, :1], log_determinants(whiteners, units), dimension)
-    coefficients = jnp.concatenate([constant + jnp.log(model.weights)[:, None], -0.5 * form[:, 1:]], axis=1)
+    coefficients = jnp.concatenate(
+        [constant + jnp.log(model.weights)[:, None], -0.5 * form[:, 1:]], axis=1
+    )
 
     def moments(chunk: Points, is_new: Array) -> tuple[Array, Array]:
         x = columns((chunk.x - centre) * (1 / scales))
         products = (x[i] * x[i:] for i in range(dimension))
         features = jnp.concatenate([jnp.ones_like(x[:1]), x, *products])
-        shares, total = _assign(jnp.ones_like(model.weights), coefficients @ features, chunk, is_new)
+        shares, total = _assign(
+            jnp.ones_like(model.weights), coefficients @ features, chunk, is_new
+        )
         return jnp.inner(features, shares), total
 
     chunk_size = min(_CHUNK_ENTRIES // (len(left) + 3 * size), _CHUNK_PRODUCTS // coefficients.size)
@@ -99,7 +105,9 @@ def expanded_statistics(
     raw = packed.T[:, position]
     counts, raw_sums = raw[:, 0, 0], raw[:, 0, 1:]
     sums = raw_sums - counts[:, None] * offsets
-    squares = raw[:, 1:, 1:] - offsets[..., None] * raw_sums[:, None] - sums[..., None] * offsets[:, None]
+    squares = (
+        raw[:, 1:, 1:] - offsets[..., None] * raw_sums[:, None] - sums[..., None] * offsets[:, None]
+    )
     return Statistics(counts, sums * scales, squares * gaussian.outer(scales, full=True), total)
 
 
@@ -110,7 +118,9 @@ def _can_expand(offsets: Array, covs: Array) -> Array:
     return (growth <= _EXPANDED_MAX_GROWTH).all()
 
 
-def _assign(priors: Array, log_densities: Array, chunk: Points, is_new: Array) -> tuple[Array, Array]:
+def _assign(
+    priors: Array, log_densities: Array, chunk: Points, is_new: Array
+) -> tuple[Array, Array]:
     """Share each point's weight among the components; also the chunk's log-likelihood."""
     if chunk.labels is not None:
         allowed = (chunk.labels < 0) | (chunk.labels == jnp.arange(len(priors))[:, None])

@@ -64,6 +64,8 @@ def sample(key: PRNGKeyArray, model: GMM, n: int) -> tuple[Int[Array, " n"], Flo
 
 def _per_point(model: GMM, x: Array, pick: Callable[[Array, Array], Array]) -> Array:
     def run(score: Scorer, size: int) -> Array:
-        return map_chunks(lambda x: pick(*mix(model.weights, score(columns(x)).log_densities)), x, size)
+        return map_chunks(
+            lambda x: pick(*mix(model.weights, score(columns(x)).log_densities)), x, size
+        )
 
     return with_scorer(model, 1.0, is_complete(x), run)

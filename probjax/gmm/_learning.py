@@ -9,8 +9,8 @@ from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core.arguments import NON_NEGATIVE, count, one_of, some_of
-from probjax._core.kernel import kernel, warn_unless
 from probjax._core.batching import update_if
+from probjax._core.kernel import kernel, warn_unless
 from probjax._numerics.em import Algorithm, Fit, run_em
 from probjax._numerics.gaussian import outer
 from probjax.gmm import _model

@@ -108,7 +108,9 @@ def _check_training_points(name: str, x: Array, arguments: Arguments) -> Array:
     needed = arguments["num_components"].value if "key" in arguments else 1
     if len(rows) < needed:
         raise checks.shape_error(name, x, f"[N, D] with N at least {needed}")
-    checks.require(name, "have a value in every column", _has_every_column, rows, quick=checks.has_finite_sum)
+    checks.require(
+        name, "have a value in every column", _has_every_column, rows, quick=checks.has_finite_sum
+    )
     return rows
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from probjax._numerics import gaussian
 from probjax._core.batching import all_in_batch
+from probjax._numerics import gaussian
 from probjax._numerics.linalg import diagonal
 from probjax.gmm._model import GMM, variances
 

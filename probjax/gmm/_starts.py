@@ -107,7 +107,11 @@ def _class_moment(points: Points, centres: Float[Array, "K D"], power: int) -> F
 
 
 def _memberships(chunk: Points, is_new: Array, size: int) -> Float[Array, "K N"]:
-    members = is_new[None] if chunk.labels is None else is_new & (chunk.labels == jnp.arange(size)[:, None])
+    members = (
+        is_new[None]
+        if chunk.labels is None
+        else is_new & (chunk.labels == jnp.arange(size)[:, None])
+    )
     return members.astype(chunk.x.dtype) * (1 if chunk.weights is None else chunk.weights)
 
 

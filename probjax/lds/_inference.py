@@ -110,7 +110,9 @@ def sample(
 
 
 def _filter(model: LDS, start: Belief, observations: Array, controls: Array | None) -> Filtered:
-    steps, total, root = run_filter(_series(model, start, observations, controls), ("means", "covs"))
+    steps, total, root = run_filter(
+        _series(model, start, observations, controls), ("means", "covs")
+    )
     last = Belief(steps.means[-1], steps.covs[-1], triangular_root(lax.stop_gradient(root)))
     return Filtered(steps.means, steps.covs, total, last)
 

@@ -102,7 +102,9 @@ def forward(series: Series, wanted: tuple[str, ...], complete: bool) -> Pass:
             known, model = jnp.where(seen, readings, 0), merge(varying)
             next_mean, (means, innovations) = _track_mean(mean, model, gains, known, drifts, count)
             terms = _log_densities(model.sensors, gains, innovations, known, means, seen)
-            new_total, new_error = two_sum(total, jnp.where(jnp.arange(size) < count, terms, 0).sum())
+            new_total, new_error = two_sum(
+                total, jnp.where(jnp.arange(size) < count, terms, 0).sum()
+            )
             steps = _collect(wanted, means, roots, gains, innovations)
             return (spread, next_mean, (new_total, error + new_error)), steps
 
@@ -158,7 +160,9 @@ def _track_mean(
     mean: Array, model: _Matrices, gains: Gain, readings: Array, drifts: Array | None, count: Array
 ) -> tuple[Array, tuple[Array, Array]]:
     """The mean predicted for after the block, and the block's filtered means and innovations."""
-    varying, merge = split_varying((model.sensors.matrix, gains.matrix, model.transition), (2, 2, 2))
+    varying, merge = split_varying(
+        (model.sensors.matrix, gains.matrix, model.transition), (2, 2, 2)
+    )
 
     def step(mean: Array, inputs: Any) -> tuple[Array, Any]:
         varying, reading, drift = inputs
@@ -192,7 +196,9 @@ def _log_densities(
 def _collect(
     wanted: tuple[str, ...], means: Array, roots: Array, gains: Gain, innovations: Array
 ) -> Steps:
-    whitener = gains.unmix * jnp.where(gains.variances > 0, lax.rsqrt(gains.variances), 0)[..., None]
+    whitener = (
+        gains.unmix * jnp.where(gains.variances > 0, lax.rsqrt(gains.variances), 0)[..., None]
+    )
     scores = matvec(whitener.mT, matvec(whitener, innovations))
     matrices = {"covs": gram(roots), "gains": gains.matrix, "precisions": gram(whitener)}
     fields = {k: jnp.broadcast_to(v, (len(means), *v.shape[-2:])) for k, v in matrices.items()}

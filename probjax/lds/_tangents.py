@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from probjax._core.kernel import full_precision
 from probjax._core.batching import all_in_batch
+from probjax._core.kernel import full_precision
 from probjax._numerics.linalg import matmul, matvec
 from probjax._numerics.scan import scan, split_varying
 from probjax.lds._recursion import Pass, Series, Steps, forward
@@ -44,7 +44,9 @@ def run_filter(series: Series, wanted: tuple[str, ...]) -> Pass:
 
         if batched.readings and not any(batched[1:7]):
             # Series without gaps have the same covariances, so they share one recursion for them.
-            result = lax.cond(all_in_batch(~jnp.isnan(series.readings).any()), without_gaps, general)
+            result = lax.cond(
+                all_in_batch(~jnp.isnan(series.readings).any()), without_gaps, general
+            )
         else:
             result = general()
         return result, jax.tree.map(lambda _: True, result)
@@ -54,7 +56,9 @@ def run_filter(series: Series, wanted: tuple[str, ...]) -> Pass:
 
 @run_filter.defjvp
 @full_precision
-def _(wanted: tuple[str, ...], primals: tuple[Series], tangents: tuple[Series]) -> tuple[Pass, Pass]:
+def _(
+    wanted: tuple[str, ...], primals: tuple[Series], tangents: tuple[Series]
+) -> tuple[Pass, Pass]:
     (series,), (d,) = primals, tangents
     result = run_filter(series, Steps._fields)
     matrices = series.transition, series.emission

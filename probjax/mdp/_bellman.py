@@ -127,7 +127,9 @@ def pick_rows(arrays: T, policy: Int[Array, " S"]) -> T:
 def greedy(q_values: Float[Array, "A S"]) -> tuple[Float[Array, " S"], Int[Array, " S"]]:
     """The best value in each state, and the first action that has it."""
     best, last = q_values.max(0), len(q_values) - 1
-    return best, jnp.where(q_values == best, jnp.arange(last + 1, dtype=jnp.int32)[:, None], last).min(0)
+    return best, jnp.where(
+        q_values == best, jnp.arange(last + 1, dtype=jnp.int32)[:, None], last
+    ).min(0)
 
 
 def _take(array: Array, indices: Array) -> Array:

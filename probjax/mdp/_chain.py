@@ -100,4 +100,6 @@ def solve_exactly(chain: Chain, b: Array) -> Array:
         return solve
 
     x = lax.custom_linear_solve(lambda x: x - chain.sweep(x), b, solver(False), solver(True))
-    return x + chain.level(chain.look_ahead(x)) / jnp.where(chain.levelled, 1 - chain.discounts[0], 1)
+    return x + chain.level(chain.look_ahead(x)) / jnp.where(
+        chain.levelled, 1 - chain.discounts[0], 1
+    )

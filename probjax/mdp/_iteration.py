@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from probjax._core.progress import ProgressBar
 from probjax._core.batching import select, update_if
+from probjax._core.progress import ProgressBar
 from probjax.mdp import _undiscounted
 from probjax.mdp._bellman import Problem, greedy
 from probjax.mdp._chain import MAX_SWEEPS, Chain, solve_differences, sweeps_per_factorization
@@ -96,14 +96,18 @@ def optimize(problem: Problem, settings: Settings, *, certify: bool = True) -> S
         bar.close()
 
     bound, converged = found.verdict.bound, found.verdict.converged & endings.possible
+    finite = endings.possible
     if certify:
+        settled = undiscounted & converged
         bound = update_if(
-            undiscounted & converged,
+            settled,
             lambda: _undiscounted.error_bound(problem, endings, found.values, found.policy),
             bound,
         )
+        # Settled values without a bound are those of ending, where going on gains for ever.
+        finite &= ~settled | (bound < jnp.inf)
         converged &= bound < jnp.inf if settings.tol is None else bound <= settings.tol
-    values, q_values = (jnp.where(endings.possible, x, jnp.nan) for x in (found.values, found.q_values))
+    values, q_values = (jnp.where(finite, x, jnp.nan) for x in (found.values, found.q_values))
     return Solution(values, found.policy, q_values, bound, found.num_iters, converged)
 
 
@@ -123,7 +127,9 @@ def _run_stages(task: _Task) -> _Iterate:
     zeros, zero, no = jnp.zeros_like(problem.rewards[0]), jnp.int32(0), jnp.array(False)
     inf = jnp.full_like(problem.discount, jnp.inf)
     stage = _Stage(zeros, problem.rewards, reward_error(problem), zero)
-    found = _Iterate(zeros, task.endings.policy, problem.rewards, _Verdict(inf, inf, inf, no, no), zero)
+    found = _Iterate(
+        zeros, task.endings.policy, problem.rewards, _Verdict(inf, inf, inf, no, no), zero
+    )
     return lax.while_loop(lambda state: state[2], run, (stage, found, ~no))[1]
 
 
@@ -205,15 +211,21 @@ def _judge(
         aim, converged = tol / 10, (bound <= tol) & ((drift <= tol / 10) | stalled)
     else:
         aim, converged = tol / 2, bound <= tol
-    discounted = _Verdict(bound, spread, aim * (1 - discount), converged & (bound < jnp.inf), stalled)
+    discounted = _Verdict(
+        bound, spread, aim * (1 - discount), converged & (bound < jnp.inf), stalled
+    )
 
     # At discount 1 the bound is found afterwards, from values corrected once.
     aim = u * size / _LONG_EPISODE
     stalled |= spread <= aim
-    undiscounted = _Verdict(jnp.full_like(bound, jnp.inf), spread, aim, stalled & (stage.number > 0), stalled)
+    undiscounted = _Verdict(
+        jnp.full_like(bound, jnp.inf), spread, aim, stalled & (stage.number > 0), stalled
+    )
     verdict = select(discount == 1, undiscounted, discounted)
     may_stop = ~task.settings.never_stop
-    return verdict._replace(converged=verdict.converged & may_stop, stalled=verdict.stalled & may_stop)
+    return verdict._replace(
+        converged=verdict.converged & may_stop, stalled=verdict.stalled & may_stop
+    )
 
 
 def _effort(

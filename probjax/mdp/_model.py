@@ -91,7 +91,13 @@ def _check_model(name: str, model: MDP, _: Arguments) -> MDP:
     if rewards.shape not in (shape[:1], shape[:2], shape):
         wanted = f"[S] = {shape[:1]}, [S, A] = {shape[:2]} or, one per successor, {shape}"
         raise checks.shape_error(f"{name}.rewards", rewards, wanted)
-    checks.require(f"{name}.rewards", "be finite, or -inf to forbid", _is_reward, rewards, quick=checks.has_finite_sum)
+    checks.require(
+        f"{name}.rewards",
+        "be finite, or -inf to forbid",
+        _is_reward,
+        rewards,
+        quick=checks.has_finite_sum,
+    )
     if rewards.ndim == 1:
         rewards = jnp.broadcast_to(rewards[:, None], shape[:2])
     checks.require(probs_name, "be probabilities that sum to 1", _is_transition, probs, rewards)

@@ -106,7 +106,9 @@ def evaluate(model: MDP, policy: Int[Array, " S"] | Float[Array, "S A"]) -> Floa
     4.0
     """
     problem = prepare(_with_one_action(model, policy))
-    found = optimize(lax.stop_gradient(problem), Settings("policy", None, _MAX_ITERS), certify=False)
+    found = optimize(
+        lax.stop_gradient(problem), Settings("policy", None, _MAX_ITERS), certify=False
+    )
     warn_unless(found.converged)
     return _differentiable(problem, found) * jnp.where(found.converged, 1, jnp.nan)
 

@@ -42,7 +42,9 @@ def plan_endings(problem: Problem) -> Endings:
         return Endings(rest, policy, reached.all())
 
     zeros = jnp.zeros_like(problem.rewards[0], jnp.int32)
-    return update_if(problem.discount == 1, plan, Endings(Rest(zeros > 0, zeros), zeros, jnp.array(True)))
+    return update_if(
+        problem.discount == 1, plan, Endings(Rest(zeros > 0, zeros), zeros, jnp.array(True))
+    )
 
 
 def improve(

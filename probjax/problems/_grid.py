@@ -58,9 +58,13 @@ def _parse(text_map: str, known: set[str]) -> np.ndarray:
     rows = [list("".join(line.split())) for line in text_map.splitlines() if line.strip()]
     for number, row in enumerate(rows, 1):
         if len(row) != len(rows[0]):
-            raise ValueError(f"text_map row {number} has {len(row)} cells, but row 1 has {len(rows[0])}")
+            raise ValueError(
+                f"text_map row {number} has {len(row)} cells, but row 1 has {len(rows[0])}"
+            )
         if unknown := set(row) - known:
-            raise ValueError(f"text_map row {number} has {min(unknown)!r}, not one of {sorted(known)}")
+            raise ValueError(
+                f"text_map row {number} has {min(unknown)!r}, not one of {sorted(known)}"
+            )
     if all(cell == "#" for row in rows for cell in row):
         raise ValueError("text_map has no cell to stand on")
     return np.array(rows)

@@ -1,0 +1,168 @@
+"""What every public kernel promises. A new kernel joins by adding a row to `calls`."""
+
+import contextlib
+import inspect
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from probjax import gmm, lds, mdp
+from tests.models import points_near, random_gmm, random_lds, random_mdp
+from tests.support import assert_close, with_gaps
+
+MODULES = gmm, lds, mdp
+# These read Python objects, not arrays.
+NOT_KERNELS = {mdp.from_gymnasium}
+
+
+def calls():
+    """Kernel -> (array arguments, other arguments, the shapes of the result's leaves)."""
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    mixture = random_gmm(rng, 2, 3, separation=3)
+    labels, x = points_near(rng, mixture, 60)
+    x = with_gaps(rng, x.astype(float), 0.05)
+    stats = gmm.Statistics(np.array([4.0, 6]), np.ones((2, 3)), 9 * mixture.covs, np.array(-1.0))
+    system, y, u = random_lds(rng, 3, 2, 1), with_gaps(rng, x[:9, :2], 0.2), rng.normal(size=(9, 1))
+    belief = lds.Belief(system.initial_mean, system.initial_cov)
+    dense, sparse = random_mdp(rng, 6, 3), random_mdp(rng, 6, 3, width=2, reward_axes=3)
+
+    model, em = [(2,), (2, 3), (2, 3, 3)], {"max_iters": 80, "tol": 1e-12}
+    fit, beliefs = [*model, (), (81,), (), ()], [(3,), (3, 3), (3, 3)]
+    solution = [(6,), (6,), (6, 3), (), (), ()]
+    return {
+        gmm.log_prob: ((mixture, x), {}, [(60,)]),
+        gmm.posterior: ((mixture, x), {}, [(60, 2)]),
+        gmm.sample: ((key, mixture), {"n": 5}, [(5,), (5, 3)]),
+        gmm.fit_labeled: ((x, labels), {"num_components": 2}, model),
+        gmm.e_step: ((mixture, x), {}, [*model, ()]),
+        gmm.m_step: ((mixture, stats), {}, model),
+        gmm.em: ((mixture, x), em, fit),
+        gmm.fit: ((key, x), {"num_components": 2, "restarts": 1, **em}, fit),
+        lds.filter: ((system, y, u), {}, [(9, 3), (9, 3, 3), (), *beliefs]),
+        lds.log_likelihood: ((system, y, u), {}, [()]),
+        lds.initial_belief: ((system,), {}, beliefs),
+        lds.predict: ((system, belief, u[0]), {}, beliefs),
+        lds.update: ((system, belief, np.array([1.0, np.nan])), {}, beliefs),
+        lds.sample: ((key, system), {"num_steps": 9}, [(9, 3), (9, 2)]),
+        mdp.backup: ((sparse, rng.normal(size=6)), {}, [(6, 3)]),
+        mdp.evaluate: ((dense, rng.dirichlet(np.ones(3), 6)), {}, [(6,)]),
+        mdp.solve: ((sparse,), {}, solution),
+        mdp.value_iteration: ((dense,), {}, solution),
+        mdp.policy_iteration: ((dense,), {}, solution),
+    }
+
+
+def is_float(leaf):
+    return jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def answer(result):
+    """The floats of a result, less those that describe how it was computed."""
+    working = {"history", "error_bound", "root"}
+    leaves = jax.tree.leaves_with_path(result)
+    return [
+        x
+        for path, x in leaves
+        if is_float(x) and not working & {getattr(p, "name", 0) for p in path}
+    ]
+
+
+def nudged(arguments, t):
+    """A smooth family of valid arguments, in which every float moves."""
+
+    def nudge(leaf):
+        if not is_float(leaf):
+            return leaf
+        if leaf.ndim and np.all(leaf >= 0) and np.allclose(np.sum(leaf, -1), 1):
+            return (1 - t) * leaf + t / leaf.shape[-1]
+        return jnp.where(np.isnan(leaf), np.nan, np.nan_to_num(leaf) * (1 - t))
+
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(nudge, arguments)
+
+
+@contextlib.contextmanager
+def compiler_events():
+    events = []
+
+    def listen(event, *_, **__):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+each_kernel = pytest.mark.parametrize(
+    "kernel", calls(), ids=lambda f: f"{f.__module__.split('.')[1]}.{f.__name__}"
+)
+
+
+def test_every_public_function_is_covered():
+    public = {getattr(module, name) for module in MODULES for name in module.__all__}
+    assert set(filter(inspect.isfunction, public)) == set(calls()) | NOT_KERNELS
+
+
+@each_kernel
+def test_plain_jitted_and_vmapped_calls_agree(kernel):
+    arguments, options, shapes = calls()[kernel]
+    other = nudged(arguments, 0.1)
+
+    def call(arguments):
+        return kernel(*arguments, **options)
+
+    result = call(arguments)
+    leaves = jax.tree.leaves(result)
+    chex.assert_shape(leaves, shapes)
+    chex.assert_type([x for x in leaves if is_float(x)], jnp.float32)
+    assert {x.dtype.name for x in leaves} <= {"float32", "int32", "bool"}
+    chex.assert_tree_all_finite(result)
+
+    with compiler_events() as events:
+        other_result = call(other)
+    assert not events
+
+    assert_close(answer(jax.jit(call)(arguments)), answer(result), 1e-5)
+    batch = jax.vmap(call)(jax.tree.map(lambda *xs: jnp.stack(xs), arguments, other))
+    chex.assert_tree_shape_prefix(batch, (2,))
+    for i, single in enumerate([result, other_result]):
+        assert_close([x[i] for x in answer(batch)], answer(single), 1e-3)
+
+
+@each_kernel
+def test_derivatives_match_differences_in_float64(kernel):
+    def score(t):
+        arguments, options, _ = table[kernel]
+        parts = answer(kernel(*nudged(arguments, t), **options))
+        chex.assert_type(parts, jnp.result_type(float))
+        return sum((x * np.cos(np.arange(x.size)).reshape(x.shape)).sum() for x in parts)
+
+    with jax.enable_x64():
+        table = calls()
+        numeric = float(score(1e-4) - score(-1e-4)) / 2e-4
+        forward = float(jax.jvp(score, (0.0,), (1.0,))[1])
+    np.testing.assert_allclose(forward, numeric, rtol=1e-4)
+
+    # Random draws differ between precisions, so there reverse mode is held to forward mode.
+    table = calls()
+    is_random = "key" in inspect.signature(kernel).parameters
+    want = jax.jvp(score, (0.0,), (1.0,))[1] if is_random else numeric
+    np.testing.assert_allclose(jax.grad(score)(0.0), want, rtol=2e-3)
+
+
+@each_kernel
+def test_no_product_loses_precision_on_a_gpu(kernel):
+    arguments, options, _ = calls()[kernel]
+
+    def score(t):
+        return sum(x.sum() for x in answer(kernel(*nudged(arguments, t), **options)))
+
+    text = (
+        jax.jit(jax.value_and_grad(score)).trace(0.0).lower(lowering_platforms=("cuda",)).as_text()
+    )
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert "callback" not in text
+    assert [line for line in products if "HIGHEST" not in line] == []
