@@ -77,7 +77,7 @@ def nudged(arguments, t):
         if not is_float(leaf):
             return leaf
         if leaf.ndim and np.all(leaf >= 0) and np.allclose(np.sum(leaf, -1), 1):
-            return (1 - t) * leaf + t / leaf.shape[-1]
+            return leaf * (1 + t * (leaf - np.sum(leaf**2, -1, keepdims=True)))
         return jnp.where(np.isnan(leaf), np.nan, np.nan_to_num(leaf) * (1 - t))
 
     with jax.ensure_compile_time_eval():

@@ -36,10 +36,14 @@ class Static(NamedTuple):
 
 def instance_of(cls: type[Pytree]) -> Callable[[str, Any], Any]:
     """The `convert` of a model or result."""
+    required = cls.required_fields()
 
     def convert(name: str, value: Any) -> Any:
         if not isinstance(value, cls):
             raise TypeError(f"{name} must be of type {cls.__name__}, not {type(value).__name__}")
+        for field in required:
+            if getattr(value, field) is None:
+                raise ValueError(f"{name}.{field} must be given, but is None")
         return value
 
     return convert
@@ -90,7 +94,7 @@ def _convert_tolerance(name: str, value: Any) -> Any:
 
 def _convert_key(name: str, value: Any) -> Any:
     dtype, shape = getattr(value, "dtype", np.dtype(int)), getattr(value, "shape", ())
-    if shape != (() if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) else (2,)):
+    if shape != (() if jax.numpy.issubdtype(dtype, jax.dtypes.prng_key) else (2,)):
         raise ValueError(f"{name} must be one PRNG key, such as jax.random.key(0), not {value!r}")
     return value
 

@@ -27,7 +27,7 @@ def as_array(name: str, value: Any) -> Any:
     if isinstance(value, jax.Array):
         array = value
     elif isinstance(value, np.ma.MaskedArray):
-        array = value.astype(float).filled(np.nan)
+        array = np.ma.filled(value.astype(float), np.nan)
     else:
         try:
             array = np.asarray(value)

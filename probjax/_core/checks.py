@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import eval_context
 
 from probjax._core.arrays import is_traced
 
@@ -55,7 +56,7 @@ def require(
         else:
             verdicts.append(lax.cond(quick(*arrays), lambda: True, lambda: jnp.all(holds(*arrays))))
     elif not is_traced(arrays):
-        with jax.core.eval_context():
+        with eval_context():
             passed = np.asarray(jax.jit(holds)(*arrays))
         if not passed.all():
             index = tuple(int(i) for i in np.unravel_index(passed.argmin(), passed.shape))

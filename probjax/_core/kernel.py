@@ -44,7 +44,7 @@ def warn_unless(converged: Array) -> None:
     _convergence.get().append(converged)
 
 
-def kernel(*, advice: str = "", **kinds: Argument) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Convert, check and compile: `kinds` says how for each argument not in `STANDARD`.
 
     The value checks are compiled with the body, where they cost little and also cover traced

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+from jax import Array
 
 
 class ProgressBar:
@@ -16,8 +17,9 @@ class ProgressBar:
         """Count a step. It takes no argument, so under `vmap` it counts once for all members."""
         jax.debug.callback(self._tick)
 
-    def close(self) -> None:
-        jax.debug.callback(self._close)
+    def close(self, after: Array) -> None:
+        """End the bar once the loop's result `after` has been computed."""
+        jax.debug.callback(lambda _: self._close(), after)
 
     def _tick(self) -> None:
         from tqdm.auto import tqdm  # Slow to import, and seldom needed.

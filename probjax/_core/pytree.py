@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probjax._core.arrays import as_floats
+from probjax._core.arrays import as_floats, is_traced
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
@@ -23,7 +23,7 @@ class Pytree:
         def flatten(tree: Pytree) -> tuple[list[Any], None]:
             return [getattr(tree, name) for name in names], None
 
-        def unflatten(_: None, children: Any) -> Pytree:
+        def unflatten(_: None, children: Any) -> Any:
             # JAX rebuilds trees around arbitrary objects, so __init__ must not see them.
             tree = object.__new__(cls)
             tree.__dict__.update(zip(names, children, strict=True))
@@ -32,6 +32,11 @@ class Pytree:
         jax.tree_util.register_pytree_with_keys(
             cls, lambda tree: (zip(keys, flatten(tree)[0], strict=True), None), unflatten, flatten
         )
+
+    @classmethod
+    def required_fields(cls) -> list[str]:
+        fields = dataclasses.fields(cls)  # pyright: ignore
+        return [field.name for field in fields if field.default is dataclasses.MISSING]
 
     def replace(self, **changes: Any) -> Self:
         """A copy with the named fields changed."""
@@ -52,10 +57,9 @@ class Model(Pytree):
     """
 
     def __post_init__(self) -> None:
-        fields = dataclasses.fields(self)  # pyright: ignore
-        if self._names_axes(fields):
+        if self._names_axes():
             return
-        for field in fields:
+        for field in dataclasses.fields(self):  # pyright: ignore
             value = getattr(self, field.name)
             numeric = isinstance(value, int | float | list | tuple) or hasattr(value, "__array__")
             if numeric and not isinstance(value, bool):
@@ -66,17 +70,16 @@ class Model(Pytree):
                         array = jnp.array(array)
                 object.__setattr__(self, field.name, array)
 
-    def _names_axes(self, fields: tuple[dataclasses.Field, ...]) -> bool:
+    def _names_axes(self) -> bool:
         """Whether this is an `in_axes` for `vmap`, such as MDP(None, 0, None)."""
-        required = [getattr(self, f.name) for f in fields if f.default is dataclasses.MISSING]
         only_axes = all(type(leaf) is int for leaf in jax.tree.leaves(self))
-        return only_axes and any(value is None for value in required)
+        return only_axes and any(getattr(self, name) is None for name in self.required_fields())
 
 
 def _brief(value: Any) -> str:
     if not isinstance(value, jax.Array | np.ndarray):
         return repr(value)
-    if value.size > 4 or isinstance(value, jax.core.Tracer):
+    if value.size > 4 or is_traced(value):
         return f"{value.dtype}{list(value.shape)}"
     text = np.array2string(np.asarray(value), precision=4, separator=", ")
     return " ".join(text.split())

@@ -31,7 +31,7 @@ def _scale(arrays: list[Array], factor: Array) -> list[Array]:
     """Each array times `factor`, in a loop that runs at most once: 1 then costs no copy."""
     return lax.while_loop(
         lambda state: state[1],
-        lambda state: ([array * factor for array in state[0]], False),
+        lambda state: ([array * factor for array in state[0]], jnp.array(False)),
         (arrays, any_in_batch(factor != 1)),
     )[0]
 

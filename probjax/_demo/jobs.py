@@ -58,16 +58,15 @@ def track_missile() -> Flight:
     states, readings = map(np.array, lds.sample(jax.random.key(2), radar, 220))
     readings[np.random.default_rng(3).random(readings.shape) < 0.15] = np.nan
     readings[120:150] = np.nan
-    track = lds.filter(radar, readings)
+    track = lds.filter(radar, jax.numpy.asarray(readings))
     means, covs = np.asarray(track.means), np.asarray(track.covs)
 
     lost = np.isnan(readings).mean()
     print(f"2. A missile, tracked through radar noise with {lost:.0%} of the readings lost\n")
     print("   at the last step     estimate        true")
     for i, name in enumerate(["range (m)", "height (m)", "range rate (m/s)", "climb rate (m/s)"]):
-        print(
-            f"   {name:16}  {means[-1, i]:6.0f} +- {covs[-1, i, i] ** 0.5:2.0f}  {states[-1, i]:9.0f}"
-        )
+        deviation = covs[-1, i, i] ** 0.5
+        print(f"   {name:16}  {means[-1, i]:6.0f} +- {deviation:2.0f}  {states[-1, i]:9.0f}")
     raw, filtered = (np.nanmean((x - states[:, :2]) ** 2) ** 0.5 for x in (readings, means[:, :2]))
     print(f"   RMS position error: {filtered:.0f} m, against {raw:.0f} m for the radar alone\n")
     return Flight(states, readings, means)

@@ -71,7 +71,7 @@ def run_em(
     min_gain = jnp.where(tol > 0, tol * num_observations, -jnp.inf)
     fit = _iterate(algorithm, *lax.stop_gradient((model, data, min_gain)), max_iters, bar)
     if bar:
-        bar.close()
+        bar.close(fit.num_iters)
     solve = functools.partial(_solve_tangent, algorithm)
     model = fixed_point(lambda m, d: algorithm.step(m, d)[0], solve, fit.model, data)
     total = known_value(lambda pair: algorithm.step(*pair)[1], fit.log_likelihood, (model, data))
@@ -90,7 +90,7 @@ def _fixed_steps(
 
     (model, _), history = lax.scan(iterate, (model, model), length=num_steps + 1)
     if bar:
-        bar.close()
+        bar.close(history[-1])
     return Fit(model, history[-1], history, jnp.int32(num_steps), jnp.array(False))
 
 

@@ -48,7 +48,7 @@ def _outer_sum(a: Array, b: Array) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
-def sum_last(function: Callable[..., Array], *arrays: Array) -> Array:
+def sum_last(function: Callable[..., Any], *arrays: Array) -> Array:
     """function(*arrays).sum(-1), for an elementwise function, fast also on a short last axis."""
     return _reduce_last(jnp.add, function, arrays)
 
@@ -57,7 +57,7 @@ def min_last(array: Array) -> Array:
     return _reduce_last(jnp.minimum, lambda x: x, (array,))
 
 
-def _reduce_last(combine: jnp.ufunc, function: Callable[..., Array], arrays: Any) -> Array:
+def _reduce_last(combine: Any, function: Callable[..., Array], arrays: Any) -> Array:
     *shape, width = arrays[0].shape
     if width > _INLINE_TERMS:
         return combine.reduce(function(*arrays), axis=-1)

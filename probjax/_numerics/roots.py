@@ -14,6 +14,7 @@ from probjax._numerics.linalg import correlation, diagonal, dot, smallest_varian
 # Above this many columns, unrolled elimination makes a loop too large to be one kernel.
 _UNROLLED_COLUMNS = 12
 _PANEL = 16
+_LARGE_PIVOT = 0.3
 
 
 def psd_root(cov: Float[Array, "... I I"]) -> Float[Array, "... I I"]:
@@ -27,8 +28,10 @@ def psd_root(cov: Float[Array, "... I I"]) -> Float[Array, "... I I"]:
 
     def peel(rest: Array, _: None) -> tuple[Array, Array]:
         variances = diagonal(rest)
-        pivot = variances.max(-1, keepdims=True)
-        chosen = jnp.arange(size) == variances.argmax(-1, keepdims=True)
+        # Taking the first large pivot, not the largest, keeps rounding from deciding the order.
+        large = variances >= _LARGE_PIVOT * variances.max(-1, keepdims=True)
+        chosen = jnp.arange(size) == large.argmax(-1, keepdims=True)
+        pivot = jnp.where(chosen, variances, 0).sum(-1, keepdims=True)
         row = jnp.where(chosen[..., None, :], rest, 0).sum(-1)
         row *= jnp.where(pivot > noise, lax.rsqrt(jnp.maximum(pivot, noise)), 0)
         rest -= row[..., :, None] * row[..., None, :]

@@ -18,8 +18,9 @@ _EXPANDED_MIN_POINTS = 2**13
 # Its chunks fit one core's cache, with products too small for XLA to share among cores.
 _CHUNK_ENTRIES, _CHUNK_PRODUCTS = 2**17, 2**19
 # Expanding multiplies rounding errors by the square of a component's distance from the centre,
-# in its own standard deviations. This limits them to about 1e-4 in float32.
-_EXPANDED_MAX_GROWTH = 2000
+# in its own standard deviations. In float32 these limits, in any one direction and in all
+# together, keep covariances right to about 5e-5 and log densities to about 2e-4.
+_MAX_GROWTH, _MAX_TOTAL_GROWTH = 600, 3000
 
 
 def expect(model: GMM, points: Points, complete: Array, units: Array | float = 1.0) -> Statistics:
@@ -114,8 +115,8 @@ def expanded_statistics(
 def _can_expand(offsets: Array, covs: Array) -> Array:
     offsets, covs = lax.stop_gradient((offsets, covs))
     reach = jnp.abs(offsets) + jnp.sqrt(diagonal(covs))
-    growth = jnp.square(matvec(jnp.abs(gaussian.whitener(covs)), reach)).sum(-1)
-    return (growth <= _EXPANDED_MAX_GROWTH).all()
+    growth = jnp.square(matvec(jnp.abs(gaussian.whitener(covs)), reach))
+    return (growth <= _MAX_GROWTH).all() & (growth.sum(-1) <= _MAX_TOTAL_GROWTH).all()
 
 
 def _assign(

@@ -89,9 +89,7 @@ def m_step(
     return maximize(model, stats, jnp.asarray(ridge), constraints, model)
 
 
-@kernel(
-    advice=_ADVICE, model=_model.MODEL, labels=_model.LABELS, learn=some_of(*FIELDS), **_TRAINING
-)
+@kernel(_ADVICE, model=_model.MODEL, labels=_model.LABELS, learn=some_of(*FIELDS), **_TRAINING)
 def em(
     model: GMM,
     x: Float[Array, "N D"],
@@ -131,7 +129,7 @@ def em(
     return result
 
 
-@kernel(advice=_ADVICE, num_components=count(1), restarts=count(1), **_TRAINING)
+@kernel(_ADVICE, num_components=count(1), restarts=count(1), **_TRAINING)
 def fit(
     key: PRNGKeyArray,
     x: Float[Array, "N D"],
@@ -171,7 +169,7 @@ def fit(
 
 
 @kernel(
-    advice="the gaps in x leave the classes poorly determined; use em(labels=...)",
+    "the gaps in x leave the classes poorly determined; use em(labels=...)",
     labels=_model.LABELS,
     num_components=count(1),
     **_TRAINING,

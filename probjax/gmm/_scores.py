@@ -66,7 +66,7 @@ def with_scorer(
     )
 
 
-def log_determinants(whiteners: Float[Array, "K D D"], units: Array) -> Float[Array, "K 1"]:
+def log_determinants(whiteners: Float[Array, "K D D"], units: Array | float) -> Float[Array, "K 1"]:
     return -2 * jnp.log(diagonal(whiteners) * units).sum(-1, keepdims=True)
 
 

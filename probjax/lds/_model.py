@@ -117,7 +117,7 @@ def _check_model(name: str, model: LDS, _: Arguments) -> LDS:
     fields = {"initial_mean": mean}
     for field, axes in {"initial_cov": "nn", **_AXES}.items():
         array, shape = getattr(model, field), tuple(sizes[axis] for axis in axes)
-        if array is None and field in ("control", "transition_offset", "emission_offset"):
+        if array is None:
             continue
         if field in _AXES and jnp.ndim(array) == len(axes) + 1:
             axes, shape = "T" + axes, (len(array), *shape)

@@ -89,7 +89,7 @@ def forward(series: Series, wanted: tuple[str, ...], complete: bool) -> Pass:
     (length, m), n, dtype = series.readings.shape, len(series.mean), series.mean.dtype
     sensors = prepare_sensors(series.emission, series.emission_cov)
     matrices = _Matrices(sensors, series.transition, psd_root(series.transition_cov))
-    varying, merge = split_varying(matrices, _Matrices(Sensors(2, 2, 1), 2, 2))
+    varying, merge = split_varying(matrices, ((2, 2, 1), 2, 2))
     size = block_length(length, n * (n + m) * dtype.itemsize, length // 16)
     can_settle = not varying and length > size
 
@@ -143,8 +143,9 @@ def _track_spread(
         lax.dynamic_slice_in_dim(x, jnp.maximum(count - window, 0), window)
         for x in (seen, roots, gains.variances)
     ]
-    last = jax.tree.map(lambda x: x[count - 1], (roots, gains, seen))
-    return _Spread(root, *last, (count >= window) & _has_settled(*recent)), roots, gains
+    filtered, gain, last_seen = jax.tree.map(lambda x: x[count - 1], (roots, gains, seen))
+    settled = (count >= window) & _has_settled(*recent)
+    return _Spread(root, filtered, gain, last_seen, settled), roots, gains
 
 
 def _has_settled(seen: Array, roots: Array, variances: Array) -> Array:

@@ -7,12 +7,13 @@ can end, the level is taken out, which leaves a system that is as easy as the ch
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from probjax._core.batching import update_if
-from probjax._numerics.fixed_point import sum_series
+from probjax._numerics.fixed_point import Linear, sum_series
 from probjax.mdp._bellman import Dynamics
 
 # Beyond this a sparse model never becomes a matrix.
@@ -85,21 +86,25 @@ def solve_exactly(chain: Chain, b: Array) -> Array:
     """The x with x = b + chain.look_ahead(x), differentiable in every mode."""
     budget = sweeps_per_factorization(chain.dynamics)
 
-    def solver(transposed: bool) -> Callable[[Callable[[Array], Array], Array], Array]:
-        def solve(matvec: Callable[[Array], Array], b: Array) -> Array:
-            eps = jnp.finfo(b.dtype).eps
-            x, converged = sum_series(lambda x: x - matvec(x), b, budget or MAX_SWEEPS, eps)
-            if budget is None:
-                return jnp.where(converged, x, jnp.nan)
+    def differences(sweep: Linear, matrix: Callable[[], Array], b: Array) -> Array:
+        x, converged = sum_series(sweep, b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps)
+        if budget is None:
+            return jnp.where(converged, x, jnp.nan)
+        return update_if(~converged, lambda: jnp.linalg.solve(matrix(), b), x)
 
-            def factor() -> Array:
-                return jnp.linalg.solve(chain.matrix().T if transposed else chain.matrix(), b)
+    def add_level(x: Array) -> Array:
+        decay = jnp.where(chain.levelled, 1 - chain.discounts[0], 1)
+        return x + chain.level(chain.look_ahead(x)) / decay
 
-            return update_if(~converged, factor, x)
+    def transposed(function: Linear) -> Linear:
+        return lambda x: jax.linear_transpose(function, x)(x)[0]
 
-        return solve
-
-    x = lax.custom_linear_solve(lambda x: x - chain.sweep(x), b, solver(False), solver(True))
-    return x + chain.level(chain.look_ahead(x)) / jnp.where(
-        chain.levelled, 1 - chain.discounts[0], 1
+    # The level relies on rows that sum to 1, so it must stay out of what is differentiated.
+    return lax.custom_linear_solve(
+        lambda x: x - chain.look_ahead(x),
+        b,
+        lambda _, b: add_level(differences(chain.sweep, chain.matrix, b)),
+        lambda _, b: differences(
+            transposed(chain.sweep), lambda: chain.matrix().T, transposed(add_level)(b)
+        ),
     )

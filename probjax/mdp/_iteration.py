@@ -93,7 +93,7 @@ def optimize(problem: Problem, settings: Settings, *, certify: bool = True) -> S
     bar = ProgressBar("MDP", settings.max_iters) if settings.progress else None
     found = _run_stages(_Task(problem, settings, endings, levelled, bar))
     if bar:
-        bar.close()
+        bar.close(found.num_iters)
 
     bound, converged = found.verdict.bound, found.verdict.converged & endings.possible
     finite = endings.possible

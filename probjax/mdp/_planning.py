@@ -19,7 +19,7 @@ _MAX_ITERS = 10_000
 _MAX_BACKUPS = 100_000
 
 _solver = kernel(
-    advice="raise max_iters or tol; at discount 1, the values may not be finite",
+    "raise max_iters or tol; at discount 1, the values may not be finite",
     model=MODEL,
     max_iters=count(1),
 )
@@ -96,7 +96,7 @@ def policy_iteration(
     return _solve(model, Settings("policy", tol, max_iters, progress))
 
 
-@kernel(advice="at discount 1, the policy may never end", model=MODEL, policy=POLICY)
+@kernel("at discount 1, the policy may never end", model=MODEL, policy=POLICY)
 def evaluate(model: MDP, policy: Int[Array, " S"] | Float[Array, "S A"]) -> Float[Array, " S"]:
     """The expected discounted return of `policy`: actions [S] or probabilities [S, A].
 

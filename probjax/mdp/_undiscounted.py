@@ -96,7 +96,8 @@ def _find_rest(problem: Problem) -> Rest:
         rest = Rest(*greedy(unpaid & ~leaves))
         return rest, (rest.states != inside).any()
 
-    return lax.while_loop(lambda state: state[1], shrink, (Rest(*greedy(unpaid)), True))[0]
+    start = Rest(*greedy(unpaid)), jnp.array(True)
+    return lax.while_loop(lambda state: state[1], shrink, start)[0]
 
 
 def _route(
@@ -116,7 +117,8 @@ def _route(
         new = (chance > 0) & (chance >= chance.max() / 2)
         return reached | new, jnp.where(new, action, policy), new.any()
 
-    return lax.while_loop(lambda state: state[2], grow, (*goal, True))[:2]
+    start = goal.states, goal.actions, jnp.array(True)
+    return lax.while_loop(lambda state: state[2], grow, start)[:2]
 
 
 def error_bound(

@@ -59,7 +59,7 @@ def test_hard_cases(case):
         )
         log_probs = gmm.log_prob(fit.model, x)
         assert log_probs.mean() >= case["expect"]["min_mean_log_prob"]
-        assert fit.log_likelihood == pytest.approx(log_probs.sum(), rel=1e-4)
+        assert fit.log_likelihood == pytest.approx(float(log_probs.sum()), rel=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -106,7 +106,7 @@ def test_large_data_gives_the_statistics_of_its_small_shards(dimension):
         whole = gmm.e_step(model, x, weights=weights)
         shards = sum(gmm.e_step(model, x[i::2], weights=weights[i::2]) for i in range(2))
         assert_close(gmm.m_step(model, whole), gmm.m_step(model, shards), 5e-5)
-        assert whole.log_likelihood == pytest.approx(shards.log_likelihood, rel=1e-5)
+        assert whole.log_likelihood == pytest.approx(float(shards.log_likelihood), rel=1e-5)
 
 
 @given(seeds)
@@ -115,7 +115,7 @@ def test_em_never_lowers_the_likelihood_and_units_change_nothing(seed):
     units = 10.0 ** np.random.default_rng(seed).integers(-9, 9, 3)
     fit = gmm.em(model, x, max_iters=10, tol=0)
     assert (np.diff(fit.history) > -1e-3).all()
-    assert fit.history[0] == pytest.approx(gmm.log_prob(model, x).sum(), rel=1e-5)
+    assert fit.history[0] == pytest.approx(float(gmm.log_prob(model, x).sum()), rel=1e-5)
 
     def rescaled(model, units):
         return gmm.GMM(model.weights, model.means * units, model.covs * np.outer(units, units))
@@ -130,7 +130,7 @@ def test_em_stops_early_and_pads_its_history():
     assert fit.converged
     assert 1 < fit.num_iters < 200
     assert (fit.history[fit.num_iters :] == fit.log_likelihood).all()
-    assert fit.log_likelihood == pytest.approx(gmm.log_prob(fit.model, x).sum(), rel=1e-6)
+    assert fit.log_likelihood == pytest.approx(float(gmm.log_prob(fit.model, x).sum()), rel=1e-6)
 
 
 def test_fields_that_are_not_learned_stay_as_given():
@@ -190,13 +190,16 @@ def test_the_ridge_is_a_share_of_each_columns_variance_and_can_be_vmapped():
     assert_close(covs[1] - covs[0], np.diag(x.var(0) / 2), 1e-5)
 
 
-@pytest.mark.parametrize("options", [{"tol": 1e-15}, {"tol": 0, "max_iters": 2}])
-def test_em_has_first_and_second_derivatives(float64, options):
+@pytest.mark.parametrize(
+    ("options", "num_steps"), [({"tol": 1e-15}, 2000), ({"tol": 0, "max_iters": 2}, 2)]
+)
+def test_em_has_first_and_second_derivatives(float64, options, num_steps):
     model, _, x = problem(size=2, dimension=2, covariance="diag", gaps=0.1, separation=3)
     direction = np.random.default_rng(1).normal(size=x.shape)
 
-    def score(t):
+    def score(t, **options):
         fit = gmm.em(model, x + t * direction, **options)
         return fit.model.means[0, 0] + fit.model.covs[1, 1] + fit.log_likelihood / 100
 
-    np.testing.assert_allclose(derivatives(score), differences(score, 1e-2), rtol=5e-3)
+    want = differences(lambda t: score(t, tol=0, max_iters=num_steps))
+    np.testing.assert_allclose(derivatives(lambda t: score(t, **options)), want, rtol=1e-4)
