@@ -15,6 +15,7 @@ import numpy as np
 PAUSE = 0.15
 # Quick calls are repeated for this long in each round.
 MIN_ROUND = 0.1
+FAR_BEHIND = 3
 
 
 class Run(NamedTuple):
@@ -60,13 +61,14 @@ def _report_row(name, workload, rounds):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         peers = {k: set_up() for k, set_up in workload.peers.items() if importlib.util.find_spec(k)}
-        differing = [
-            peer
-            for peer, run in peers.items()
-            if not _agree(answer, run.answer(_time(run)[1]), workload.tolerance)
-        ]
-        times = [[_best_time(run) for run in (ours, *peers.values())] for _ in range(rounds)]
-    our_time, *peer_times = np.min(times, axis=0)
+        checked = {peer: _time(run) for peer, run in peers.items()}
+        times = _best_times([ours, *peers.values()], rounds)
+    our_time, *peer_times = times
+    differing = [
+        peer
+        for peer, (_, result) in checked.items()
+        if not _agree(answer, peers[peer].answer(result), workload.tolerance)
+    ]
 
     cells = dict.fromkeys(workload.peers, "skipped")
     cells |= zip(peers, map(_milliseconds, peer_times), strict=True)
@@ -89,6 +91,16 @@ def _time(run):
     start = time.perf_counter()
     result = jax.block_until_ready(run.call())
     return time.perf_counter() - start, result
+
+
+def _best_times(runs, rounds):
+    """Ours comes first. A peer far behind the best peer sits out the later rounds."""
+    times = [_best_time(run) for run in runs]
+    for _ in range(rounds - 1):
+        for i, run in enumerate(runs):
+            if i == 0 or times[i] < FAR_BEHIND * min(times[1:]):
+                times[i] = min(times[i], _best_time(run))
+    return times
 
 
 def _best_time(run):

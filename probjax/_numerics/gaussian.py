@@ -13,6 +13,8 @@ from probjax._numerics.roots import psd_root
 
 # How far a correlation may be from a valid one and still count as rounding.
 _CORRELATION_TOLERANCE = 1e-4
+# XLA adds up a product this narrow one point at a time, which is slow and gathers rounding.
+_FEW_DIMENSIONS = 4
 
 
 def checked_cov(name: str, cov: Array, *, singular: bool) -> Array:
@@ -81,7 +83,12 @@ def weighted_moments(
 ) -> tuple[Array, Array, Array]:
     """Weighted sums of 1, of the deviations, and of their outer products or just squares."""
     weighted = deviations * weights[:, None]
-    squares = weighted @ deviations.mT if full else (weighted * deviations).sum(-1)
+    if not full:
+        squares = (weighted * deviations).sum(-1)
+    elif deviations.shape[1] <= _FEW_DIMENSIONS:
+        squares = (weighted[:, :, None] * deviations[:, None]).sum(-1)
+    else:
+        squares = weighted @ deviations.mT
     return weights.sum(-1), weighted.sum(-1), squares
 
 
