@@ -30,7 +30,7 @@ def calls():
     dense, sparse = random_mdp(rng, 6, 3), random_mdp(rng, 6, 3, width=2, reward_axes=3)
 
     model, em = [(2,), (2, 3), (2, 3, 3)], {"max_iters": 80, "tol": 1e-12}
-    fit, beliefs = [*model, (), (81,), (), ()], [(3,), (3, 3), (3, 3)]
+    fit, beliefs = [*model, (), (81,), (), ()], [(3,), (3, 3), (3, 3), (3,)]
     solution = [(6,), (6,), (6, 3), (), (), ()]
     return {
         gmm.log_prob: ((mixture, x), {}, [(60,)]),
@@ -61,7 +61,7 @@ def is_float(leaf):
 
 def answer(result):
     """The floats of a result, less those that describe how it was computed."""
-    working = {"history", "error_bound", "root"}
+    working = {"history", "error_bound", "root", "remainder"}
     leaves = jax.tree.leaves_with_path(result)
     return [
         x

@@ -65,7 +65,7 @@ def orthogonalize(
     else:
         pivots, rest, products = _in_panels(root, floors, height, hot)
         variances = diagonal(products)
-    return pivots, rest, products, jnp.where(variances > floors, variances, 0)
+    return pivots, rest, products, jnp.where(variances <= floors, 0, variances)
 
 
 def _unrolled(rest: Array, floors: Array, height: int | None) -> tuple[Array, ...]:

@@ -79,9 +79,10 @@ def _regularize(model: GMM, seconds: Array, ridge: Array) -> Array:
     eps = float(jnp.finfo(seconds.dtype).eps)
     spreads = variances(model)
     _, overall = overall_moments(model.weights, model.means, spreads)
-    # Repeated points get a tiny share of the column's variance, a constant column its resolution.
-    floor = jnp.maximum(eps**1.5 * overall, jnp.square(eps / 4 * model.means))
-    floor = jnp.maximum(floor, smallest_variance(seconds.dtype) / eps)
+    # Each floor is far below any variance that the data can show: the rounding of the mean, that
+    # of the other components' spread, and for columns where all have collapsed, their distances.
+    floor = jnp.maximum(jnp.square(eps / 4 * model.means), eps**2 * (model.weights @ spreads))
+    floor = jnp.maximum(floor, jnp.maximum(eps**3 * overall, smallest_variance(seconds.dtype)))
     lift = ridge * overall + jnp.where(spreads < floor, floor - spreads, 0)
     noise = _SINGULAR_ROUNDINGS * eps * (diagonal(seconds) if seconds.ndim == 3 else seconds)
     if seconds.ndim == 2:

@@ -16,7 +16,7 @@ from probjax._numerics.scan import scan, split_varying
 from probjax.lds import _model
 from probjax.lds._model import LDS, Belief, Filtered, over_steps
 from probjax.lds._recursion import Series
-from probjax.lds._step import propagate
+from probjax.lds._step import Mean, propagate, propagate_mean
 from probjax.lds._tangents import run_filter
 
 _SERIES = {"model": _model.MODEL, "observations": _model.OBSERVATIONS, "controls": _model.CONTROLS}
@@ -68,7 +68,7 @@ def update(model: LDS, belief: Belief, observation: Float[Array, " m"]) -> Belie
     >>> update(LDS(0, 1, 1, 0, 1, 1), (0, 1), 2).mean.tolist()
     [1.0]
     """
-    return _filter(model, belief.replace(root=_root(belief)), observation[None], None).last
+    return _filter(model, _refreshed(belief), observation[None], None).last
 
 
 @kernel(model=_model.CONSTANT_MODEL, belief=_model.BELIEF, control=_model.CONTROL)
@@ -78,11 +78,13 @@ def predict(model: LDS, belief: Belief, control: Float[Array, " k"] | None = Non
     >>> predict(LDS(0, 1, 2, 5, 1, 1), (3, 1)).mean.tolist()
     [6.0]
     """
-    mean, drift = matvec(model.transition, belief.mean), _drifts(model, control)
-    fixed = lax.stop_gradient(model)
-    root = propagate(_root(belief), fixed.transition, psd_root(fixed.transition_cov))
+    belief, fixed = _refreshed(belief), lax.stop_gradient(model)
+    mean = propagate_mean(
+        Mean(belief.mean, belief.remainder), model.transition, _drifts(model, control)
+    )
+    root = propagate(belief.root, fixed.transition, psd_root(fixed.transition_cov))
     cov = known_value(_next_cov, gram(root), (model.transition, belief.cov, model.transition_cov))
-    return Belief(mean if drift is None else mean + drift, cov, root)
+    return Belief(mean.value, cov, root, lax.stop_gradient(mean.remainder))
 
 
 @kernel(model=_model.MODEL, num_steps=count(1), controls=_model.CONTROLS)
@@ -110,19 +112,21 @@ def sample(
 
 
 def _filter(model: LDS, start: Belief, observations: Array, controls: Array | None) -> Filtered:
-    steps, total, root = run_filter(
+    steps, total, remainder, root = run_filter(
         _series(model, start, observations, controls), ("means", "covs")
     )
-    last = Belief(steps.means[-1], steps.covs[-1], triangular_root(lax.stop_gradient(root)))
+    last = Belief(
+        steps.means[-1], steps.covs[-1], triangular_root(lax.stop_gradient(root)), remainder
+    )
     return Filtered(steps.means, steps.covs, total, last)
 
 
 def _series(model: LDS, start: Belief, observations: Array, controls: Array | None) -> Series:
-    assert start.root is not None
     model = over_steps(model, len(observations))
     drifts = _drifts(model, controls)
     return Series(
         start.mean,
+        start.remainder,
         start.cov,
         start.root,
         model.transition,
@@ -146,13 +150,15 @@ def _prior(model: LDS) -> Belief:
     return Belief(model.initial_mean, model.initial_cov, root)
 
 
-def _root(belief: Belief) -> Array:
-    """The belief's own root if that still matches its covariance, and otherwise a new one."""
-    cov, root = lax.stop_gradient((belief.cov, belief.root))
-    assert root is not None
+def _refreshed(belief: Belief) -> Belief:
+    """`belief`, with its root and remainder made anew if they no longer match."""
+    mean, cov, root, remainder = jax.tree.leaves(lax.stop_gradient(belief))
     deviations = jnp.sqrt(diagonal(cov))
     slack = 4 * (len(cov) + 1) * jnp.finfo(cov.dtype).eps * jnp.outer(deviations, deviations)
-    return jnp.where((jnp.abs(gram(root) - cov) <= slack).all(), root, psd_root(cov))
+    return belief.replace(
+        root=jnp.where((jnp.abs(gram(root) - cov) <= slack).all(), root, psd_root(cov)),
+        remainder=jnp.where(mean + remainder == mean, remainder, 0),
+    )
 
 
 def _next_cov(terms: tuple[Array, Array, Array]) -> Array:

@@ -42,19 +42,22 @@ class LDS(Model):
 class Belief(Model):
     """A Gaussian over the state.
 
-    `root` is a square root of `cov` that `predict` and `update` pass along, since it holds
-    twice the digits. It is used only while it matches `cov`, so you can leave it alone.
+    `root`, a square root of `cov`, and `remainder`, what rounding has dropped from `mean`, hold
+    extra digits for `predict` and `update`. They are used only while they match, so you can
+    leave them alone.
     """
 
     mean: Float[Array, " n"]
     cov: Float[Array, "n n"]
-    root: Float[Array, "n n"] | None = None
+    root: Any = None
+    remainder: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.root is None and isinstance(self.cov, Array):
-            # Every belief has the same structure, so any can start a `lax.scan`.
-            object.__setattr__(self, "root", jnp.zeros_like(self.cov))
+        # Every belief has the same structure, so any can start a `lax.scan`.
+        for name, like in (("root", self.cov), ("remainder", self.mean)):
+            if getattr(self, name) is None and isinstance(like, Array):
+                object.__setattr__(self, name, jnp.zeros_like(like))
 
 
 class Filtered(Pytree):
@@ -181,8 +184,9 @@ def _check_belief(name: str, belief: Belief, arguments: Arguments) -> Belief:
     mean = checks.with_shape(f"{name}.mean", belief.mean, "n", (size,))
     cov = checks.with_shape(f"{name}.cov", belief.cov, "n, n", (size, size))
     checks.require_finite(f"{name}.mean", mean)
-    root = belief.root if jnp.shape(belief.root) == cov.shape else None  # pyright: ignore
-    return Belief(mean, checked_cov(f"{name}.cov", cov, singular=True), root)
+    root = belief.root if jnp.shape(belief.root) == cov.shape else None
+    remainder = belief.remainder if jnp.shape(belief.remainder) == mean.shape else None
+    return Belief(mean, checked_cov(f"{name}.cov", cov, singular=True), root, remainder)
 
 
 MODEL = Argument(instance_of(LDS), _check_model)

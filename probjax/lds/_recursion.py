@@ -13,7 +13,16 @@ from probjax._numerics.gaussian import log_density
 from probjax._numerics.linalg import gram, matvec
 from probjax._numerics.roots import psd_root
 from probjax._numerics.scan import block_length, scan_blocks, scan_some, split_varying
-from probjax.lds._step import Gain, Sensors, condition, prepare_sensors, propagate
+from probjax.lds._step import (
+    Gain,
+    Mean,
+    Sensors,
+    condition,
+    condition_mean,
+    prepare_sensors,
+    propagate,
+    propagate_mean,
+)
 
 # The root has settled when it stays within this many roundings for this many steps. A drift
 # any slower than that is below one rounding a step, which the recursion itself cannot follow.
@@ -25,12 +34,13 @@ class Series(NamedTuple):
     """A filtering problem with its offsets folded in. The four matrices may have a time axis.
 
     Attributes:
-        root: a square root of `cov`; derivatives go through `cov` alone.
+        remainder, root: as in `Belief`. Derivatives go through `mean` and `cov` alone.
         readings: the observations less the emission offset, NaN where missing.
         drifts: what controls and offsets add to the next state, if anything.
     """
 
     mean: Float[Array, " n"]
+    remainder: Float[Array, " n"]
     cov: Float[Array, "n n"]
     root: Float[Array, "n n"]
     transition: Float[Array, "*T n n"]
@@ -61,6 +71,7 @@ class Steps(NamedTuple):
 class Pass(NamedTuple):
     steps: Steps
     log_likelihood: Float[Array, ""]
+    last_remainder: Float[Array, " n"]
     last_root: Float[Array, "n+m n"]
 
 
@@ -93,20 +104,20 @@ def forward(series: Series, wanted: tuple[str, ...], complete: bool) -> Pass:
     size = block_length(length, n * (n + m) * dtype.itemsize, length // 16)
     can_settle = not varying and length > size
 
-    def block(state: tuple[_Spread, Array, Any], inputs: Any, count: Array) -> tuple[Any, Steps]:
-        spread, mean, (total, error) = state
+    def block(state: tuple[_Spread, Any, Any], inputs: Any, count: Array) -> tuple[Any, Steps]:
+        spread, (mean, _), (total, error) = state
         varying, readings, drifts = inputs
         seen = jnp.ones((size, m), bool) if complete else ~jnp.isnan(readings)
 
         def finish(spread: _Spread, roots: Array, gains: Gain) -> tuple[Any, Steps]:
             known, model = jnp.where(seen, readings, 0), merge(varying)
-            next_mean, (means, innovations) = _track_mean(mean, model, gains, known, drifts, count)
+            ends, (means, innovations) = _track_mean(mean, model, gains, known, drifts, count)
             terms = _log_densities(model.sensors, gains, innovations, known, means, seen)
             new_total, new_error = two_sum(
                 total, jnp.where(jnp.arange(size) < count, terms, 0).sum()
             )
             steps = _collect(wanted, means, roots, gains, innovations)
-            return (spread, next_mean, (new_total, error + new_error)), steps
+            return (spread, ends, (new_total, error + new_error)), steps
 
         def recur() -> tuple[Any, Steps]:
             return finish(*_track_spread(spread.root, merge, varying, seen, count))
@@ -121,10 +132,11 @@ def forward(series: Series, wanted: tuple[str, ...], complete: bool) -> Pass:
     gain = Gain(jnp.zeros((n, m), dtype), jnp.zeros((m, m), dtype), jnp.zeros(m, dtype))
     no, zero = jnp.array(False), jnp.zeros((), dtype)
     spread = _Spread(series.root, jnp.zeros((n + m, n), dtype), gain, jnp.zeros(m, bool), no)
-    (spread, _, sums), steps = scan_blocks(
-        block, (spread, series.mean, (zero, zero)), (varying, series.readings, series.drifts), size
+    mean = Mean(series.mean, series.remainder)
+    (spread, (_, last), sums), steps = scan_blocks(
+        block, (spread, (mean, mean), (zero, zero)), (varying, series.readings, series.drifts), size
     )
-    return Pass(steps, corrected(*sums), spread.filtered_root)
+    return Pass(steps, corrected(*sums), last.remainder, spread.filtered_root)
 
 
 def _track_spread(
@@ -158,29 +170,28 @@ def _has_settled(seen: Array, roots: Array, variances: Array) -> Array:
 
 
 def _track_mean(
-    mean: Array, model: _Matrices, gains: Gain, readings: Array, drifts: Array | None, count: Array
-) -> tuple[Array, tuple[Array, Array]]:
-    """The mean predicted for after the block, and the block's filtered means and innovations."""
+    mean: Mean, model: _Matrices, gains: Gain, readings: Array, drifts: Array | None, count: Array
+) -> tuple[tuple[Mean, Mean], tuple[Array, Array]]:
+    """The next predicted and last filtered mean, and the block's means and innovations."""
     varying, merge = split_varying(
         (model.sensors.matrix, gains.matrix, model.transition), (2, 2, 2)
     )
 
-    def step(mean: Array, inputs: Any) -> tuple[Array, Any]:
+    def step(means: tuple[Mean, Mean], inputs: Any) -> tuple[tuple[Mean, Mean], Any]:
         varying, reading, drift = inputs
         emission, gain, transition = merge(varying)
-        innovation = reading - matvec(emission, mean)
-        filtered = mean + matvec(gain, innovation)
-        predicted = matvec(transition, filtered)
-        return predicted if drift is None else predicted + drift, (filtered, innovation)
+        innovation = reading - matvec(emission, means[0].value)
+        filtered = condition_mean(means[0], gain, innovation)
+        return (propagate_mean(filtered, transition, drift), filtered), (filtered.value, innovation)
 
-    return scan_some(step, mean, (varying, readings, drifts), count)
+    return scan_some(step, (mean, mean), (varying, readings, drifts), count)
 
 
 def _log_densities(
     sensors: Sensors, gains: Gain, innovations: Array, readings: Array, means: Array, seen: Array
 ) -> Float[Array, " T"]:
     parts = matvec(gains.unmix, innovations)
-    informative = gains.variances > 0
+    informative = gains.variances != 0  # True of NaN, so that an overflow shows.
     variances = jnp.where(informative, gains.variances, 1)
     terms = log_density(jnp.square(parts * lax.rsqrt(variances)), jnp.log(variances), 1)
     terms = jnp.where(informative, terms, 0).sum(-1)

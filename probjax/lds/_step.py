@@ -1,7 +1,7 @@
 """The Kalman step on square roots of covariances.
 
-Both halves are Gram-Schmidt on the columns of a root, so no variance is ever a difference. The
-step does not depend on the observed values, only on which of them are seen.
+Both halves are Gram-Schmidt on the columns of a root, so no variance is ever a difference. They
+do not depend on the observed values, only on which are seen; the mean is moved separately.
 """
 
 from typing import NamedTuple
@@ -10,11 +10,20 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from probjax._numerics.linalg import diagonal, matmul, smallest_variance
+from probjax._numerics.compensated import two_sum
+from probjax._numerics.linalg import diagonal, matmul, matvec, smallest_variance
 from probjax._numerics.roots import orthogonalize, psd_root, triangular_root
 
 # An exact sensor says nothing new once its innovation is down to this many roundings.
 _REDUNDANT_ROUNDINGS = 16
+
+
+class Mean(NamedTuple):
+    """A mean, and the rounding that it has dropped. Without that, changes below half a unit in
+    the last place would never add up, and a well-known state would stop moving."""
+
+    value: Float[Array, " n"]
+    remainder: Float[Array, " n"]
 
 
 class Sensors(NamedTuple):
@@ -78,3 +87,16 @@ def propagate(
 ) -> Float[Array, "n n"]:
     """The root one step later."""
     return triangular_root(jnp.vstack([matmul(root, transition.T), noise_root]), hot=True)
+
+
+def condition_mean(mean: Mean, gain: Float[Array, "n m"], innovation: Float[Array, " m"]) -> Mean:
+    return Mean(*two_sum(mean.value, mean.remainder + matvec(gain, innovation)))
+
+
+def propagate_mean(mean: Mean, transition: Float[Array, "n n"], drift: Array | None) -> Mean:
+    """transition @ mean + drift. Variables that persist are updated by their change."""
+    identity = jnp.eye(len(transition), dtype=bool)
+    persists = jnp.abs(jnp.where(identity, transition, 0).sum(1) - 1) < 0.5
+    change = matvec(transition - (identity & persists), mean.value)
+    change += jnp.where(persists, mean.remainder, 0) + (0 if drift is None else drift)
+    return Mean(*two_sum(jnp.where(persists, mean.value, 0), change))

@@ -42,7 +42,8 @@ def run_filter(series: Series, wanted: tuple[str, ...]) -> Pass:
         def without_gaps() -> Pass:
             return jax.vmap(lambda series: forward(series, wanted, complete=True), axes)(series)
 
-        if batched.readings and not any(batched[1:7]):
+        means_only = batched._replace(mean=False, remainder=False, readings=False, drifts=False)
+        if batched.readings and not any(means_only):
             # Series without gaps have the same covariances, so they share one recursion for them.
             result = lax.cond(
                 all_in_batch(~jnp.isnan(series.readings).any()), without_gaps, general
@@ -78,7 +79,7 @@ def _(
         return Steps(**{name: getattr(steps, name) for name in wanted})
 
     d_steps, d_terms = scan(step, (d.mean, d.cov), (varying, result.steps, d_readings, d.drifts))
-    d_result = Pass(d_steps, d_terms.sum(), jnp.zeros_like(result.last_root))
+    d_result = Pass(d_steps, d_terms.sum(), *map(jnp.zeros_like, result[2:]))
     return result._replace(steps=keep(result.steps)), d_result
 
 

@@ -82,11 +82,10 @@ class Problem(NamedTuple):
         return self.rewards + self.discount * self.dynamics.expect(values)
 
     def stakes(self) -> Float[Array, "A S"]:
-        """The expected size of the reward, whatever its sign."""
-        if self.payments is None:
-            return jnp.abs(self.rewards)
-        sizes = self.dynamics.average(jnp.abs(self.payments))
-        return jnp.where(self.rewards == -jnp.inf, jnp.inf, sizes)
+        """The expected size of the reward, whatever its sign; 0 for a forbidden action."""
+        paid = self.payments
+        sizes = jnp.abs(self.rewards) if paid is None else self.dynamics.average(jnp.abs(paid))
+        return jnp.where(self.rewards == -jnp.inf, 0, sizes)
 
     def terminal(self) -> Bool[Array, " S"]:
         """The states in which nothing happens ever again."""

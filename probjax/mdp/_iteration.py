@@ -15,16 +15,17 @@ from jaxtyping import Bool, Float, Int
 from probjax._core.batching import select, update_if
 from probjax._core.progress import ProgressBar
 from probjax.mdp import _undiscounted
-from probjax.mdp._bellman import Problem, greedy
+from probjax.mdp._bellman import Problem, greedy, pick
 from probjax.mdp._chain import MAX_SWEEPS, Chain, solve_differences, sweeps_per_factorization
 from probjax.mdp._model import Solution
-from probjax.mdp._rounding import advantages, reward_error, sum_roundoff, unit_roundoff
+from probjax.mdp._rounding import advantages, reward_errors, sum_roundoff, unit_roundoff
 from probjax.mdp._undiscounted import Endings
 
 # The default tolerance as a share of the largest value. Iteration aims at a tenth of it, and
 # leaves the rest to the bound's worst-case allowance for rounding.
 _DEFAULT_TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
-_MAX_CORRECTIONS = 2
+# At discount 1 the bound grows with the length of an episode, so a wider one is accepted.
+_UNDISCOUNTED_SLACK = 100
 # At discount 1, residuals are driven below rounding for episodes of this many steps.
 _LONG_EPISODE = 1024
 
@@ -54,16 +55,29 @@ class _Task(NamedTuple):
     settings: Settings
     endings: Endings
     levelled: Bool[Array, ""]
+    reward_errors: Float[Array, "A S"] | None
     bar: ProgressBar | None
 
 
 class _Stage(NamedTuple):
-    """The MDP for the correction to `base`, whose rewards are off by at most `error`."""
+    """The MDP for the correction to `base`, whose rewards are off by at most `errors`."""
 
     base: Float[Array, " S"]
     rewards: Float[Array, "A S"]
-    error: Float[Array, ""]
+    errors: Float[Array, "A S"]
     number: Int[Array, ""]
+
+
+class _Parts(NamedTuple):
+    """The quantities in a backup whose sizes bound its error."""
+
+    residuals: Array
+    guess: Array
+    ahead: Array
+    best: Array
+    level: Array
+    values: Array
+    errors: Array
 
 
 class _Verdict(NamedTuple):
@@ -91,7 +105,8 @@ def optimize(problem: Problem, settings: Settings, *, certify: bool = True) -> S
     # A terminal state fixes the level of the values; without one it is estimated.
     levelled = ~(problem.terminal().any() | undiscounted | settings.never_stop)
     bar = ProgressBar("MDP", settings.max_iters) if settings.progress else None
-    found = _run_stages(_Task(problem, settings, endings, levelled, bar))
+    task = _Task(problem, settings, endings, levelled, reward_errors(problem), bar)
+    found = _run_stages(task)
     if bar:
         bar.close(found.num_iters)
 
@@ -104,9 +119,10 @@ def optimize(problem: Problem, settings: Settings, *, certify: bool = True) -> S
             lambda: _undiscounted.error_bound(problem, endings, found.values, found.policy),
             bound,
         )
-        # Settled values without a bound are those of ending, where going on gains for ever.
-        finite &= ~settled | (bound < jnp.inf)
-        converged &= bound < jnp.inf if settings.tol is None else bound <= settings.tol
+        tol = _default_tol(task, found.values, found.policy)
+        # These are the values of ending. An action that still gains much can do so for ever.
+        finite &= ~settled | (found.q_values <= found.values + tol).all()
+        converged &= bound <= (_UNDISCOUNTED_SLACK * tol if settings.tol is None else settings.tol)
     values, q_values = (jnp.where(finite, x, jnp.nan) for x in (found.values, found.q_values))
     return Solution(values, found.policy, q_values, bound, found.num_iters, converged)
 
@@ -115,9 +131,11 @@ def _run_stages(task: _Task) -> _Iterate:
     problem = task.problem
 
     def run(state: tuple[_Stage, _Iterate, Array]) -> tuple[_Stage, _Iterate, Array]:
-        stage, found = state[0], _iterate(task, *state[:2])
+        stage, last, _ = state
+        found = _iterate(task, stage, last)
         go_on = found.verdict.stalled & ~found.verdict.converged & task.endings.possible
-        go_on &= (found.num_iters < task.settings.max_iters) & (stage.number < _MAX_CORRECTIONS)
+        go_on &= found.num_iters < task.settings.max_iters
+        go_on &= (stage.number == 0) | (found.verdict.bound < 0.9 * last.verdict.bound)
 
         def correct() -> _Stage:
             return _Stage(found.values, *advantages(problem, found.values), stage.number + 1)
@@ -126,7 +144,8 @@ def _run_stages(task: _Task) -> _Iterate:
 
     zeros, zero, no = jnp.zeros_like(problem.rewards[0]), jnp.int32(0), jnp.array(False)
     inf = jnp.full_like(problem.discount, jnp.inf)
-    stage = _Stage(zeros, problem.rewards, reward_error(problem), zero)
+    errors = jnp.zeros_like(problem.rewards) if task.reward_errors is None else task.reward_errors
+    stage = _Stage(zeros, problem.rewards, errors, zero)
     found = _Iterate(
         zeros, task.endings.policy, problem.rewards, _Verdict(inf, inf, inf, no, no), zero
     )
@@ -135,7 +154,7 @@ def _run_stages(task: _Task) -> _Iterate:
 
 def _iterate(task: _Task, stage: _Stage, found: _Iterate) -> _Iterate:
     """Iterate on one stage until it converges, stalls in rounding, or runs out of iterations."""
-    problem, settings, endings, levelled, bar = task
+    problem, settings, endings, levelled, _, bar = task
     discount, undiscounted = problem.discount, problem.discount == 1
     floor = jnp.where(endings.rest.states, -stage.base, -jnp.inf)
 
@@ -157,8 +176,10 @@ def _iterate(task: _Task, stage: _Stage, found: _Iterate) -> _Iterate:
         residuals = best - guess - gain
         level = jnp.where(levelled, discount * gain / (1 - discount), 0)
         values = stage.base + (best + level)
-        sizes = (jnp.abs(x).max() for x in (residuals, guess, ahead, best, values, level))
-        verdict = _judge(task, stage, last.verdict, *sizes)
+        # An error in a reward matters only as far as it could make its action the best.
+        errors = jnp.maximum(stage.errors - jnp.maximum(best - q_values, 0), 0)
+        parts = _Parts(residuals, guess, ahead, best, level, values, errors)
+        verdict = _judge(task, stage, last.verdict, parts, _default_tol(task, values, policy))
         verdict = verdict._replace(stalled=verdict.stalled & ~starting)
         num_iters = last.num_iters + 1
         go_on = ~(verdict.converged | verdict.stalled) & (num_iters < settings.max_iters)
@@ -186,29 +207,29 @@ def _iterate(task: _Task, stage: _Stage, found: _Iterate) -> _Iterate:
     return lax.while_loop(lambda state: state[2], advance, start)[1]
 
 
+def _default_tol(task: _Task, values: Array, policy: Array) -> Array:
+    size = jnp.abs(values).max()
+    if task.reward_errors is not None:
+        # Values that vanish by cancellation are judged on the scale of the rewards' rounding.
+        size = jnp.maximum(size, pick(task.reward_errors, policy).max())
+    return _DEFAULT_TOLERANCE[size.dtype.name] * size
+
+
 def _judge(
-    task: _Task,
-    stage: _Stage,
-    last: _Verdict,
-    spread: Array,
-    guess: Array,
-    ahead: Array,
-    best: Array,
-    size: Array,
-    level: Array,
+    task: _Task, stage: _Stage, last: _Verdict, parts: _Parts, default_tol: Array
 ) -> _Verdict:
-    """Bound the error of a backup, from the largest magnitude of each of its parts."""
+    """Bound the error of a backup, and decide whether to stop."""
+    spread, guess, ahead, best, level, size, error = (jnp.abs(x).max() for x in parts)
     discount, tol, u = task.problem.discount, task.settings.tol, unit_roundoff(size)
     noise = u * (guess + best)
     # The sums over successors and the rows' own sums, then the few operations around them.
-    rounding = sum_roundoff(task.problem.dynamics) * (guess + ahead) + 8 * noise + stage.error
+    rounding = sum_roundoff(task.problem.dynamics) * (guess + ahead) + 8 * noise + error
     drift = discount * spread * (1 + 8 * u) / (1 - discount)
     bound = drift + rounding / (1 - discount) + 5 * u * level + 2 * u * size
     stalled = (spread <= 2 * noise) | ((spread <= rounding) & (spread >= last.spread))
     if tol is None:
-        # Values that vanish by cancellation are judged on the scale of the rewards' rounding.
-        tol = _DEFAULT_TOLERANCE[size.dtype.name] * jnp.maximum(size, reward_error(task.problem))
-        aim, converged = tol / 10, (bound <= tol) & ((drift <= tol / 10) | stalled)
+        aim = default_tol / 10
+        converged = (bound <= default_tol) & ((drift <= aim) | stalled)
     else:
         aim, converged = tol / 2, bound <= tol
     discounted = _Verdict(

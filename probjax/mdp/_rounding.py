@@ -18,22 +18,17 @@ def sum_roundoff(dynamics: Dynamics) -> float:
     return (dynamics.probs.shape[2] + 3) * unit_roundoff(dynamics.probs) * 1.01
 
 
-def largest(array: Array) -> Array:
-    """The largest magnitude, leaving out the infinities of forbidden actions."""
-    return jnp.where(jnp.isinf(array), 0, jnp.abs(array)).max()
-
-
-def reward_error(problem: Problem) -> Array:
-    """The most that an expected reward is off."""
+def reward_errors(problem: Problem) -> Float[Array, "A S"] | None:
+    """The most that each expected reward is off; None if they were given, and so are exact."""
     if problem.payments is None:
-        return jnp.zeros_like(problem.discount)
-    return 2 * sum_roundoff(problem.dynamics) * largest(problem.stakes())
+        return None
+    return 2 * sum_roundoff(problem.dynamics) * problem.stakes()
 
 
 def advantages(problem: Problem, values: Float[Array, " S"]) -> tuple[Float[Array, "A S"], Array]:
     """backup(values) - values, computed in twice the precision and then rounded.
 
-    Also returns a bound on its error beyond a few roundings of the result. As rewards, these
+    Also returns bounds on its errors beyond a few roundings of the result. As rewards, these
     advantages make an MDP whose optimal values are just what `values` lacks.
     """
     dynamics, discount = problem.dynamics, problem.discount
@@ -48,12 +43,15 @@ def advantages(problem: Problem, values: Float[Array, " S"]) -> tuple[Float[Arra
     mass = total([dynamics.probs])
     future = total(exact_products(dynamics.probs, dynamics.at_successors(values)))
     allowed = problem.rewards != -jnp.inf
+    lowest = jnp.finfo(values.dtype).min / 8  # Some mask actions with the lowest float.
     if problem.payments is None:
-        income = times(jnp.where(allowed, problem.rewards, 0), mass)
+        income = times(jnp.maximum(problem.rewards, lowest), mass)
     else:
-        income = total(exact_products(dynamics.probs, problem.payments))
+        income = total(exact_products(dynamics.probs, jnp.maximum(problem.payments, lowest)))
     high, low = accurate_sum([*times(discount, future), *times(-values, mass), *income])
     result = jnp.where(allowed, (high + low) / (mass[0] + mass[1]), -jnp.inf)
 
-    size = 3 * largest(values) + (0 if problem.payments is None else largest(problem.stakes()))
-    return result, jnp.square(sum_roundoff(dynamics) + 16 * unit_roundoff(values)) * size
+    # Zeros add no rounding, which matters for a sparse model that is stored densely.
+    num_terms = (dynamics.probs > 0).sum(2, dtype=values.dtype).T
+    sizes = 3 * jnp.abs(values).max() + (0 if problem.payments is None else problem.stakes())
+    return result, jnp.square((num_terms + 20) * unit_roundoff(values)) * sizes

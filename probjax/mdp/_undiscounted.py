@@ -88,7 +88,7 @@ def _ends(chain: Problem, goal: Bool[Array, " S"]) -> Bool[Array, " S"]:
 
 def _find_rest(problem: Problem) -> Rest:
     """The largest set of states that unpaid actions need never leave."""
-    unpaid = problem.stakes() == 0
+    unpaid = (problem.stakes() == 0) & (problem.rewards == 0)
 
     def shrink(state: tuple[Rest, Array]) -> tuple[Rest, Array]:
         inside = state[0].states
@@ -140,7 +140,7 @@ def error_bound(
 def _nudge(problem: Problem, values: Array, sign: int, held: Array) -> Array:
     dynamics = problem.dynamics
     max_steps = min(max(_MAX_WORK // dynamics.probs.size, 2000), 10**6)
-    stakes = jnp.where(problem.rewards == -jnp.inf, 0, problem.stakes())
+    stakes = problem.stakes()
 
     def step(state: tuple) -> tuple:
         bound, _, num_steps = state

@@ -203,3 +203,12 @@ def test_em_has_first_and_second_derivatives(float64, options, num_steps):
 
     want = differences(lambda t: score(t, tol=0, max_iters=num_steps))
     np.testing.assert_allclose(derivatives(lambda t: score(t, **options)), want, rtol=1e-4)
+
+
+def test_a_distant_outlier_leaves_the_other_components_alone():
+    labels = np.arange(300) % 2
+    x = np.random.default_rng(0).normal(size=300) + 8 * labels
+    x[0], labels[0] = 1e8, 2
+    for unit in (1, 1e-15):
+        covs = gmm.fit_labeled(x * unit, labels, 3).covs.ravel()[:2] / unit**2
+        assert_close(covs, np.array([x[labels == k].var() for k in (0, 1)]), 1e-5)

@@ -208,3 +208,19 @@ def test_samples_follow_the_model():
     assert_close(
         (errors.mean(0), np.cov(errors.T)), (model.emission_offset, model.emission_cov), 0.03
     )
+
+
+def test_a_well_known_state_keeps_moving_by_less_than_its_last_digit():
+    y = np.float32(1e4 + np.linspace(0, 0.5, 20_000))
+    model = lds.LDS(1e4, 1e6, 1, 0, 1, 1)
+
+    def step(belief, observation):
+        return lds.predict(model, lds.update(model, belief, observation)), None
+
+    for belief in (lds.filter(model, y).last, jax.lax.scan(step, lds.initial_belief(model), y)[0]):
+        assert float(belief.mean[0]) == pytest.approx(y.mean(dtype=float), abs=2e-3)
+
+
+def test_a_variance_that_overflows_gives_nan_and_not_a_number():
+    model = lds.LDS([0, 0], np.eye(2), np.diag([0.9, 1.2]), np.eye(2), [[1, 0]], [[1]])
+    assert np.isnan(lds.log_likelihood(model, np.ones(1000)))

@@ -178,3 +178,13 @@ def test_discounts_can_be_vmapped_up_to_one():
     plans = jax.vmap(lambda discount: mdp.solve(model.replace(discount=discount)))(discounts)
     assert plans.converged.all()
     np.testing.assert_allclose(plans.values[:, 0], discounts**2, atol=1e-6)
+
+
+@pytest.mark.parametrize("discount", [0.9999, 1])
+def test_a_huge_penalty_acts_like_a_forbidden_action(discount):
+    model = mdp.from_gymnasium(gymnasium.make("FrozenLake8x8-v1"), discount)
+    penalties = -np.inf, -1e12, np.finfo(np.float32).min
+    plans = [mdp.solve(model.replace(rewards=model.rewards.at[0, 0].set(x))) for x in penalties]
+    for plan in plans:
+        assert plan.error_bound < 1e-4
+        assert_close(plan.values, plans[0].values, 1e-5)

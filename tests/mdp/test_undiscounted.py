@@ -82,3 +82,11 @@ def test_values_that_are_not_finite_are_reported(rewards):
     assert np.isnan(plan.values[0])
     with pytest.warns(ConvergenceWarning, match="never end"):
         assert np.isnan(mdp.evaluate(model, [0, 0])[0])
+
+
+def test_a_cycle_whose_rewards_cancel_gives_the_values_of_ending_without_a_bound():
+    model = mdp.MDP(np.eye(3)[[[1, 1], [2, 0], [2, 2]]], [[1, 1], [5, -1], [0, 0]], 1)
+    with pytest.warns(ConvergenceWarning):
+        plan = mdp.solve(model)
+    assert plan.values.tolist() == [6, 5, 0]
+    assert plan.error_bound == np.inf
