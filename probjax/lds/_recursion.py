@@ -10,7 +10,7 @@ from jaxtyping import Float
 from probjax._core.batching import all_in_batch, update_if
 from probjax._numerics.compensated import corrected, two_sum
 from probjax._numerics.gaussian import log_density
-from probjax._numerics.linalg import gram, matvec
+from probjax._numerics.linalg import gram, matmul, matvec
 from probjax._numerics.roots import psd_root
 from probjax._numerics.scan import block_length, scan_blocks, scan_some, split_varying
 from probjax.lds._step import (
@@ -111,12 +111,12 @@ def forward(series: Series, wanted: tuple[str, ...], complete: bool) -> Pass:
 
         def finish(spread: _Spread, roots: Array, gains: Gain) -> tuple[Any, Steps]:
             known, model = jnp.where(seen, readings, 0), merge(varying)
-            ends, (means, innovations) = _track_mean(mean, model, gains, known, drifts, count)
-            terms = _log_densities(model.sensors, gains, innovations, known, means, seen)
+            ends, (means, parts) = _track_mean(mean, model, gains, known, drifts, count)
+            terms = _log_densities(model.sensors, gains, parts, known, means, seen)
             new_total, new_error = two_sum(
                 total, jnp.where(jnp.arange(size) < count, terms, 0).sum()
             )
-            steps = _collect(wanted, means, roots, gains, innovations)
+            steps = _collect(wanted, means, roots, gains, parts)
             return (spread, ends, (new_total, error + new_error)), steps
 
         def recur() -> tuple[Any, Steps]:
@@ -129,7 +129,7 @@ def forward(series: Series, wanted: tuple[str, ...], complete: bool) -> Pass:
             return recur()
         return lax.cond(all_in_batch(spread.settled & (seen == spread.seen).all()), reuse, recur)
 
-    gain = Gain(jnp.zeros((n, m), dtype), jnp.zeros((m, m), dtype), jnp.zeros(m, dtype))
+    gain = Gain(jnp.zeros((m, m), dtype), jnp.zeros(m, dtype), jnp.zeros((n, m), dtype))
     no, zero = jnp.array(False), jnp.zeros((), dtype)
     spread = _Spread(series.root, jnp.zeros((n + m, n), dtype), gain, jnp.zeros(m, bool), no)
     mean = Mean(series.mean, series.remainder)
@@ -172,25 +172,23 @@ def _has_settled(seen: Array, roots: Array, variances: Array) -> Array:
 def _track_mean(
     mean: Mean, model: _Matrices, gains: Gain, readings: Array, drifts: Array | None, count: Array
 ) -> tuple[tuple[Mean, Mean], tuple[Array, Array]]:
-    """The next predicted and last filtered mean, and the block's means and innovations."""
-    varying, merge = split_varying(
-        (model.sensors.matrix, gains.matrix, model.transition), (2, 2, 2)
-    )
+    """The next predicted and last filtered mean, and the block's means and unmixed innovations."""
+    matrices = model.sensors.matrix, gains.unmix, gains.responses, model.transition
+    varying, merge = split_varying(matrices, (2, 2, 2, 2))
 
     def step(means: tuple[Mean, Mean], inputs: Any) -> tuple[tuple[Mean, Mean], Any]:
         varying, reading, drift = inputs
-        emission, gain, transition = merge(varying)
-        innovation = reading - matvec(emission, means[0].value)
-        filtered = condition_mean(means[0], gain, innovation)
-        return (propagate_mean(filtered, transition, drift), filtered), (filtered.value, innovation)
+        emission, unmix, responses, transition = merge(varying)
+        parts = matvec(unmix, reading - matvec(emission, means[0].value))
+        filtered = condition_mean(means[0], responses, parts)
+        return (propagate_mean(filtered, transition, drift), filtered), (filtered.value, parts)
 
     return scan_some(step, (mean, mean), (varying, readings, drifts), count)
 
 
 def _log_densities(
-    sensors: Sensors, gains: Gain, innovations: Array, readings: Array, means: Array, seen: Array
+    sensors: Sensors, gains: Gain, parts: Array, readings: Array, means: Array, seen: Array
 ) -> Float[Array, " T"]:
-    parts = matvec(gains.unmix, innovations)
     informative = gains.variances != 0  # True of NaN, so that an overflow shows.
     variances = jnp.where(informative, gains.variances, 1)
     terms = log_density(jnp.square(parts * lax.rsqrt(variances)), jnp.log(variances), 1)
@@ -206,13 +204,16 @@ def _log_densities(
 
 
 def _collect(
-    wanted: tuple[str, ...], means: Array, roots: Array, gains: Gain, innovations: Array
+    wanted: tuple[str, ...], means: Array, roots: Array, gains: Gain, parts: Array
 ) -> Steps:
-    whitener = (
-        gains.unmix * jnp.where(gains.variances > 0, lax.rsqrt(gains.variances), 0)[..., None]
-    )
-    scores = matvec(whitener.mT, matvec(whitener, innovations))
-    matrices = {"covs": gram(roots), "gains": gains.matrix, "precisions": gram(whitener)}
+    scales = jnp.where(gains.variances > 0, lax.rsqrt(gains.variances), 0)
+    whitener = gains.unmix * scales[..., None]
+    scores = matvec(whitener.mT, parts * scales)
+    matrices = {
+        "covs": gram(roots),
+        "gains": matmul(gains.responses, gains.unmix),
+        "precisions": gram(whitener),
+    }
     fields = {k: jnp.broadcast_to(v, (len(means), *v.shape[-2:])) for k, v in matrices.items()}
     fields |= {"means": means, "scores": scores}
     return Steps(**{name: fields[name] for name in wanted})

@@ -44,14 +44,15 @@ class Gain(NamedTuple):
     """What to do with an innovation, the observation less its prediction.
 
     Attributes:
-        matrix: maps the innovation to the change in the mean.
         unmix: maps it to independent parts, one for each sensor.
         variances: those of the parts; 0 for a sensor that is missing or says nothing new.
+        responses: maps the parts to the change in the mean. The Kalman gain is its product with
+            `unmix`, but applying that loses digits when sensors nearly repeat each other.
     """
 
-    matrix: Float[Array, "*T n m"]
     unmix: Float[Array, "*T m m"]
     variances: Float[Array, "*T m"]
+    responses: Float[Array, "*T n m"]
 
 
 def prepare_sensors(matrix: Array, cov: Array) -> Sensors:
@@ -78,8 +79,9 @@ def condition(
     rounding = (_REDUNDANT_ROUNDINGS * jnp.finfo(dtype).eps) ** 2 * sizes
     floors = jnp.maximum(jnp.where(sensors.exact, rounding, 0), smallest_variance(dtype))
     floors = jnp.where(seen, floors, jnp.inf)
-    pivots, rest, _, variances = orthogonalize(joint, floors, n + m, hot=True)
-    return rest[: n + m], Gain(-rest[n + m :].T, pivots[n + m :].T, variances)
+    pivots, rest, products, variances = orthogonalize(joint, floors, n + m, hot=True)
+    responses = products[:, m:].T * jnp.where(variances > 0, 1 / variances, 0)
+    return rest[: n + m], Gain(pivots[n + m :].T, variances, responses)
 
 
 def propagate(
@@ -89,8 +91,8 @@ def propagate(
     return triangular_root(jnp.vstack([matmul(root, transition.T), noise_root]), hot=True)
 
 
-def condition_mean(mean: Mean, gain: Float[Array, "n m"], innovation: Float[Array, " m"]) -> Mean:
-    return Mean(*two_sum(mean.value, mean.remainder + matvec(gain, innovation)))
+def condition_mean(mean: Mean, responses: Float[Array, "n m"], parts: Float[Array, " m"]) -> Mean:
+    return Mean(*two_sum(mean.value, mean.remainder + matvec(responses, parts)))
 
 
 def propagate_mean(mean: Mean, transition: Float[Array, "n n"], drift: Array | None) -> Mean:

@@ -224,3 +224,13 @@ def test_a_well_known_state_keeps_moving_by_less_than_its_last_digit():
 def test_a_variance_that_overflows_gives_nan_and_not_a_number():
     model = lds.LDS([0, 0], np.eye(2), np.diag([0.9, 1.2]), np.eye(2), [[1, 0]], [[1]])
     assert np.isnan(lds.log_likelihood(model, np.ones(1000)))
+
+
+@each_case("lds_near_parallel_sensors")
+def test_nearly_parallel_sensors_also_work_far_from_the_prior_mean(case):
+    fields = dict(case["input"])
+    y = np.float32(np.array(fields.pop("observations")) + 30)
+    model = lds.LDS(**fields)
+    assert lds.log_likelihood(model, y) == pytest.approx(
+        kalman_filter(as_numpy(model), y)[2], abs=0.1
+    )
