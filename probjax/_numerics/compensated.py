@@ -11,6 +11,12 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, (a - (total - b_part)) + (b - b_part)
 
 
+def add_small(large: Array, small: Array) -> tuple[Array, Array]:
+    """A cheaper `two_sum` (Dekker). If `small` is the larger, the error is only approximate."""
+    total = large + small
+    return total, small - (total - large)
+
+
 def corrected(total: Array, error: Array) -> Array:
     """total + error. An infinite total has no error."""
     return jnp.where(jnp.isfinite(total), total + error, total)

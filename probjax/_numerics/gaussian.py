@@ -8,13 +8,11 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
 from probjax._core.checks import require
-from probjax._numerics.linalg import correlation, diagonal, gram, symmetrize
+from probjax._numerics.linalg import correlation, diagonal, gram, inner, symmetrize
 from probjax._numerics.roots import psd_root
 
 # How far a correlation may be from a valid one and still count as rounding.
 _CORRELATION_TOLERANCE = 1e-4
-# XLA adds up a product this narrow one point at a time, which is slow and gathers rounding.
-_FEW_DIMENSIONS = 4
 
 
 def checked_cov(name: str, cov: Array, *, singular: bool) -> Array:
@@ -83,12 +81,7 @@ def weighted_moments(
 ) -> tuple[Array, Array, Array]:
     """Weighted sums of 1, of the deviations, and of their outer products or just squares."""
     weighted = deviations * weights[:, None]
-    if not full:
-        squares = (weighted * deviations).sum(-1)
-    elif deviations.shape[1] <= _FEW_DIMENSIONS:
-        squares = (weighted[:, :, None] * deviations[:, None]).sum(-1)
-    else:
-        squares = weighted @ deviations.mT
+    squares = inner(weighted, deviations) if full else (weighted * deviations).sum(-1)
     return weights.sum(-1), weighted.sum(-1), squares
 
 

@@ -11,6 +11,8 @@ from jaxtyping import Float
 # Above this many multiplications a library call beats inline code, though it splits the loop.
 _INLINE_PRODUCT = 2000
 _INLINE_TERMS = 16
+# XLA adds up a product this narrow one term at a time, which is slow and gathers rounding.
+_NARROW = 4
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -39,7 +41,16 @@ def matvec(a: Float[Array, "... I J"], x: Float[Array, "... J"]) -> Float[Array,
         return dot(a, x)
     if a.shape[-1] > _INLINE_TERMS:
         return (a * x[..., None, :]).sum(-1)
-    return lax.optimization_barrier(_outer_sum(a, x[..., None])[..., 0])
+    product = _outer_sum(a, x[..., None])[..., 0]
+    # Two terms are cheaper to recompute at each use than to store.
+    return product if a.shape[-1] <= 2 else lax.optimization_barrier(product)
+
+
+def inner(a: Float[Array, "... I N"], b: Float[Array, "... J N"]) -> Float[Array, "... I J"]:
+    """a @ b.T over a long last axis."""
+    if max(a.shape[-2], b.shape[-2]) <= _NARROW:
+        return (a[..., :, None, :] * b[..., None, :, :]).sum(-1)
+    return dot(a, b.mT)
 
 
 def _outer_sum(a: Array, b: Array) -> Array:

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from probjax._core.batching import all_in_batch
 from probjax._numerics import gaussian
-from probjax._numerics.linalg import diagonal, matvec
+from probjax._numerics.linalg import diagonal, dot, inner, matvec
 from probjax._numerics.mixing import mix
 from probjax._numerics.scan import sum_chunks
 from probjax.gmm._model import GMM, Points, Statistics, overall_moments, variances
@@ -95,9 +95,9 @@ def expanded_statistics(
         products = (x[i] * x[i:] for i in range(dimension))
         features = jnp.concatenate([jnp.ones_like(x[:1]), x, *products])
         shares, total = _assign(
-            jnp.ones_like(model.weights), coefficients @ features, chunk, is_new
+            jnp.ones_like(model.weights), dot(coefficients, features), chunk, is_new
         )
-        return jnp.inner(features, shares), total
+        return inner(features, shares), total
 
     chunk_size = min(_CHUNK_ENTRIES // (len(left) + 3 * size), _CHUNK_PRODUCTS // coefficients.size)
     packed, total = sum_chunks(moments, points, max(chunk_size, 384))

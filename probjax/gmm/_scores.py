@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from probjax._core.batching import all_in_batch
 from probjax._numerics import gaussian
-from probjax._numerics.linalg import diagonal
+from probjax._numerics.linalg import diagonal, dot
 from probjax.gmm._model import GMM, variances
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ def _complete_scorer(model: GMM, units: Array) -> Scorer:
 
     def score(x: Array) -> Scores:
         deviations = x - model.means[..., None]
-        distances = jnp.square(whiteners @ deviations).sum(1)
+        distances = jnp.square(dot(whiteners, deviations)).sum(1)
         return Scores(gaussian.log_density(distances, determinants, len(x)), deviations, None)
 
     return score

@@ -6,7 +6,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._numerics.gaussian import weighted_moments
-from probjax._numerics.linalg import smallest_variance
+from probjax._numerics.linalg import inner, smallest_variance
 from probjax._numerics.scan import map_chunks, sum_chunks
 from probjax.gmm._maximization import Constraints, maximize
 from probjax.gmm._model import GMM, Points, Statistics
@@ -100,7 +100,9 @@ def _class_moment(points: Points, centres: Float[Array, "K D"], power: int) -> F
     def sums(chunk: Points, is_new: Array) -> tuple[Array, Array]:
         members, x = _memberships(chunk, is_new, len(centres)), columns(chunk.x)
         deviations = _zero_gaps(x - centres[..., None])
-        return (members[:, None] * deviations**power).sum(-1), jnp.inner(members, ~jnp.isnan(x))
+        return (members[:, None] * deviations**power).sum(-1), inner(
+            members, (~jnp.isnan(x)).astype(x.dtype)
+        )
 
     totals, counts = sum_chunks(sums, points, chunk_size(centres.size))
     return totals / jnp.where(counts > 0, counts, 1)

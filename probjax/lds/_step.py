@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from probjax._numerics.compensated import two_sum
+from probjax._numerics.compensated import add_small
 from probjax._numerics.linalg import diagonal, matmul, matvec, smallest_variance
 from probjax._numerics.roots import orthogonalize, psd_root, triangular_root
 
@@ -92,7 +92,7 @@ def propagate(
 
 
 def condition_mean(mean: Mean, responses: Float[Array, "n m"], parts: Float[Array, " m"]) -> Mean:
-    return Mean(*two_sum(mean.value, mean.remainder + matvec(responses, parts)))
+    return Mean(*add_small(mean.value, mean.remainder + matvec(responses, parts)))
 
 
 def propagate_mean(mean: Mean, transition: Float[Array, "n n"], drift: Array | None) -> Mean:
@@ -101,4 +101,4 @@ def propagate_mean(mean: Mean, transition: Float[Array, "n n"], drift: Array | N
     persists = jnp.abs(jnp.where(identity, transition, 0).sum(1) - 1) < 0.5
     change = matvec(transition - (identity & persists), mean.value)
     change += jnp.where(persists, mean.remainder, 0) + (0 if drift is None else drift)
-    return Mean(*two_sum(jnp.where(persists, mean.value, 0), change))
+    return Mean(*add_small(jnp.where(persists, mean.value, 0), change))
