@@ -64,10 +64,12 @@ def sparse(successors, probs, rewards, target):
     return Workload(pj.mdp.solve, (ours,), lambda plan: plan.values, peers, target)
 
 
-def dense(num_states, num_actions):
+def dense(num_states, num_actions, cancelling=False):
     rng = np.random.default_rng(0)
     probs = random_probs(rng, (num_states, num_actions, num_states))
     rewards = rng.random((num_states, num_actions))
+    if cancelling:
+        rewards = rng.normal(size=(num_states, 1)).repeat(num_actions, axis=1)
 
     def quantecon():
         from quantecon.markov import DiscreteDP
@@ -101,6 +103,7 @@ WORKLOADS = {
     "MDP, sparse random, S=100k, A=8, B=8": partial(random_sparse, 100_000, 8, 8),
     "MDP, sparse grid, 316 x 316": partial(slippery_grid, 316),
     "MDP, dense, S=1,000, A=20": partial(dense, 1000, 20),
+    "MDP, dense, S=1,000, A=20, rewards that cancel": partial(dense, 1000, 20, cancelling=True),
     "MDP, vmap over 1,000 with S=10, A=4": partial(batch, 1000, 10, 4),
     "MDP, vmap over 1,000 with S=20, A=4": partial(batch, 1000, 20, 4),
     "MDP, vmap over 1,000 with S=50, A=5": partial(batch, 1000, 50, 5),

@@ -51,7 +51,8 @@ def advantages(problem: Problem, values: Float[Array, " S"]) -> tuple[Float[Arra
     high, low = accurate_sum([*times(discount, future), *times(-values, mass), *income])
     result = jnp.where(allowed, (high + low) / (mass[0] + mass[1]), -jnp.inf)
 
-    # Zeros add no rounding, which matters for a sparse model that is stored densely.
-    num_terms = (dynamics.probs > 0).sum(2, dtype=values.dtype).T
+    # Zeros add no rounding, which matters for a sparse model that is stored densely. Counting
+    # by arithmetic needs no array of the model's size.
+    num_terms = jnp.minimum(dynamics.probs * jnp.finfo(values.dtype).max, 1).sum(2).T
     sizes = 3 * jnp.abs(values).max() + (0 if problem.payments is None else problem.stakes())
     return result, jnp.square((num_terms + 20) * unit_roundoff(values)) * sizes
