@@ -42,8 +42,8 @@ def matvec(a: Float[Array, "... I J"], x: Float[Array, "... J"]) -> Float[Array,
     if a.shape[-1] > _INLINE_TERMS:
         return (a * x[..., None, :]).sum(-1)
     product = _outer_sum(a, x[..., None])[..., 0]
-    # Two terms are cheaper to recompute at each use than to store.
-    return product if a.shape[-1] <= 2 else lax.optimization_barrier(product)
+    # So few terms are cheaper to recompute at each use than to store.
+    return product if a.shape[-2] * a.shape[-1] <= 4 else lax.optimization_barrier(product)
 
 
 def inner(a: Float[Array, "... I N"], b: Float[Array, "... J N"]) -> Float[Array, "... I J"]:

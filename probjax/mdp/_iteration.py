@@ -10,24 +10,19 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
-from probjax._core.batching import select, update_if
+from probjax._core.batching import update_if
 from probjax._core.progress import ProgressBar
 from probjax.mdp import _undiscounted
-from probjax.mdp._bellman import Problem, greedy, pick
+from probjax.mdp._bellman import Problem, greedy
 from probjax.mdp._chain import MAX_SWEEPS, Chain, solve_differences, sweeps_per_factorization
 from probjax.mdp._model import Solution
-from probjax.mdp._rounding import advantages, reward_errors, sum_roundoff, unit_roundoff
-from probjax.mdp._undiscounted import Endings
+from probjax.mdp._rounding import advantages, reward_errors
+from probjax.mdp._stopping import Parts, Settings, Stage, Task, Verdict, default_tolerance, judge
 
-# The default tolerance as a share of the largest value. Iteration aims at a tenth of it, and
-# leaves the rest to the bound's worst-case allowance for rounding.
-_DEFAULT_TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
 # At discount 1 the bound grows with the length of an episode, so a wider one is accepted.
 _UNDISCOUNTED_SLACK = 100
-# At discount 1, residuals are driven below rounding for episodes of this many steps.
-_LONG_EPISODE = 1024
 
 # Between backups, `solve` sweeps until the residual has fallen this far, or this many times.
 _EVALUATION_RTOL = 0.003
@@ -35,66 +30,11 @@ _SWEEPS = 20
 _SWEEPS_IF_STABLE = 500
 
 
-class Settings(NamedTuple):
-    """`method` is "value", "policy" or "modified". A `tol` of None is the default."""
-
-    method: str
-    tol: Array | float | None
-    max_iters: int
-    progress: bool = False
-
-    @property
-    def never_stop(self) -> Array:
-        return jnp.asarray(self.tol is not None and self.tol == 0)
-
-
-class _Task(NamedTuple):
-    """What stays the same throughout a solve. `levelled` is as in `Chain`."""
-
-    problem: Problem
-    settings: Settings
-    endings: Endings
-    levelled: Bool[Array, ""]
-    reward_errors: Float[Array, "A S"] | None
-    bar: ProgressBar | None
-
-
-class _Stage(NamedTuple):
-    """The MDP for the correction to `base`, whose rewards are off by at most `errors`."""
-
-    base: Float[Array, " S"]
-    rewards: Float[Array, "A S"]
-    errors: Float[Array, "A S"]
-    number: Int[Array, ""]
-
-
-class _Parts(NamedTuple):
-    """The quantities in a backup whose sizes bound its error."""
-
-    residuals: Array
-    guess: Array
-    ahead: Array
-    best: Array
-    level: Array
-    values: Array
-    errors: Array
-
-
-class _Verdict(NamedTuple):
-    """What a backup proves. `spread` is its largest residual, and `aim` the one to reach."""
-
-    bound: Float[Array, ""]
-    spread: Float[Array, ""]
-    aim: Float[Array, ""]
-    converged: Bool[Array, ""]
-    stalled: Bool[Array, ""]
-
-
 class _Iterate(NamedTuple):
     values: Float[Array, " S"]
     policy: Int[Array, " S"]
     q_values: Float[Array, "A S"]
-    verdict: _Verdict
+    verdict: Verdict
     num_iters: Int[Array, ""]
 
 
@@ -105,7 +45,7 @@ def optimize(problem: Problem, settings: Settings, *, certify: bool = True) -> S
     # A terminal state fixes the level of the values; without one it is estimated.
     levelled = ~(problem.terminal().any() | undiscounted | settings.never_stop)
     bar = ProgressBar("MDP", settings.max_iters) if settings.progress else None
-    task = _Task(problem, settings, endings, levelled, reward_errors(problem), bar)
+    task = Task(problem, settings, endings, levelled, reward_errors(problem), bar)
     found = _run_stages(task)
     if bar:
         bar.close(found.num_iters)
@@ -119,7 +59,7 @@ def optimize(problem: Problem, settings: Settings, *, certify: bool = True) -> S
             lambda: _undiscounted.error_bound(problem, endings, found.values, found.policy),
             bound,
         )
-        tol = _default_tol(task, found.values, found.policy)
+        tol = default_tolerance(task, found.values, found.policy)
         # These are the values of ending. An action that still gains much can do so for ever.
         finite &= ~settled | (found.q_values <= found.values + tol).all()
         converged &= bound <= (_UNDISCOUNTED_SLACK * tol if settings.tol is None else settings.tol)
@@ -127,39 +67,39 @@ def optimize(problem: Problem, settings: Settings, *, certify: bool = True) -> S
     return Solution(values, found.policy, q_values, bound, found.num_iters, converged)
 
 
-def _run_stages(task: _Task) -> _Iterate:
+def _run_stages(task: Task) -> _Iterate:
     problem = task.problem
 
-    def run(state: tuple[_Stage, _Iterate, Array]) -> tuple[_Stage, _Iterate, Array]:
+    def run(state: tuple[Stage, _Iterate, Array]) -> tuple[Stage, _Iterate, Array]:
         stage, last, _ = state
         found = _iterate(task, stage, last)
         go_on = found.verdict.stalled & ~found.verdict.converged & task.endings.possible
         go_on &= found.num_iters < task.settings.max_iters
         go_on &= (stage.number == 0) | (found.verdict.bound < 0.9 * last.verdict.bound)
 
-        def correct() -> _Stage:
-            return _Stage(found.values, *advantages(problem, found.values), stage.number + 1)
+        def correct() -> Stage:
+            return Stage(found.values, *advantages(problem, found.values), stage.number + 1)
 
         return update_if(go_on, correct, stage), found, go_on
 
     zeros, zero, no = jnp.zeros_like(problem.rewards[0]), jnp.int32(0), jnp.array(False)
     inf = jnp.full_like(problem.discount, jnp.inf)
     errors = jnp.zeros_like(problem.rewards) if task.reward_errors is None else task.reward_errors
-    stage = _Stage(zeros, problem.rewards, errors, zero)
+    stage = Stage(zeros, problem.rewards, errors, zero)
     found = _Iterate(
-        zeros, task.endings.policy, problem.rewards, _Verdict(inf, inf, inf, no, no), zero
+        zeros, task.endings.policy, problem.rewards, Verdict(inf, inf, inf, no, no), zero
     )
     return lax.while_loop(lambda state: state[2], run, (stage, found, ~no))[1]
 
 
-def _iterate(task: _Task, stage: _Stage, found: _Iterate) -> _Iterate:
+def _iterate(task: Task, stage: Stage, found: _Iterate) -> _Iterate:
     """Iterate on one stage until it converges, stalls in rounding, or runs out of iterations."""
     problem, settings, endings, levelled, _, bar = task
     discount, undiscounted = problem.discount, problem.discount == 1
     floor = jnp.where(endings.rest.states, -stage.base, -jnp.inf)
 
-    def middle(x: Array) -> Array:
-        return jnp.where(levelled, x.max() / 2 + x.min() / 2, 0)
+    def centred(x: Array) -> Array:
+        return x - jnp.where(levelled, x.mean(), 0)
 
     def advance(state: tuple[Array, _Iterate, Array]) -> tuple[Array, _Iterate, Array]:
         guess, last, _ = state
@@ -172,14 +112,15 @@ def _iterate(task: _Task, stage: _Stage, found: _Iterate) -> _Iterate:
             lambda: _undiscounted.improve(problem, endings, q_values, floor, last.policy, starting),
             greedy(q_values),
         )
-        gain = middle(best - guess)
-        residuals = best - guess - gain
+        rises = best - guess
+        gain = jnp.where(levelled, rises.max() / 2 + rises.min() / 2, 0)
+        residuals = rises - gain
         level = jnp.where(levelled, discount * gain / (1 - discount), 0)
         values = stage.base + (best + level)
         # An error in a reward matters only as far as it could make its action the best.
         errors = jnp.maximum(stage.errors - jnp.maximum(best - q_values, 0), 0)
-        parts = _Parts(residuals, guess, ahead, best, level, values, errors)
-        verdict = _judge(task, stage, last.verdict, parts, _default_tol(task, values, policy))
+        parts = Parts(residuals, guess, guess, ahead, best, level, values, errors)
+        verdict = judge(task, stage, last.verdict, parts, default_tolerance(task, values, policy))
         verdict = verdict._replace(stalled=verdict.stalled & ~starting)
         num_iters = last.num_iters + 1
         go_on = ~(verdict.converged | verdict.stalled) & (num_iters < settings.max_iters)
@@ -196,61 +137,19 @@ def _iterate(task: _Task, stage: _Stage, found: _Iterate) -> _Iterate:
         if bar:
             bar.tick()
         latest = _Iterate(values, policy, stage.base + (q_values + level), verdict, num_iters)
-        return guess - middle(guess), latest, go_on
+        return centred(guess), latest, go_on
 
     guess = jnp.zeros_like(stage.base)
     if settings.method != "value":
         # The backup of zero needs no pass over the transitions.
         guess = jnp.where(undiscounted, 0, stage.rewards.max(0))
     fresh = found.verdict._replace(spread=jnp.full_like(discount, jnp.inf))
-    start = guess - middle(guess), found._replace(verdict=fresh), jnp.array(True)
+    start = centred(guess), found._replace(verdict=fresh), jnp.array(True)
     return lax.while_loop(lambda state: state[2], advance, start)[1]
 
 
-def _default_tol(task: _Task, values: Array, policy: Array) -> Array:
-    size = jnp.abs(values).max()
-    if task.reward_errors is not None:
-        # Values that vanish by cancellation are judged on the scale of the rewards' rounding.
-        size = jnp.maximum(size, pick(task.reward_errors, policy).max())
-    return _DEFAULT_TOLERANCE[size.dtype.name] * size
-
-
-def _judge(
-    task: _Task, stage: _Stage, last: _Verdict, parts: _Parts, default_tol: Array
-) -> _Verdict:
-    """Bound the error of a backup, and decide whether to stop."""
-    spread, guess, ahead, best, level, size, error = (jnp.abs(x).max() for x in parts)
-    discount, tol, u = task.problem.discount, task.settings.tol, unit_roundoff(size)
-    noise = u * (guess + best)
-    # The sums over successors and the rows' own sums, then the few operations around them.
-    rounding = sum_roundoff(task.problem.dynamics) * (guess + ahead) + 8 * noise + error
-    drift = discount * spread * (1 + 8 * u) / (1 - discount)
-    bound = drift + rounding / (1 - discount) + 5 * u * level + 2 * u * size
-    stalled = (spread <= 2 * noise) | ((spread <= rounding) & (spread >= last.spread))
-    if tol is None:
-        aim = default_tol / 10
-        converged = (bound <= default_tol) & ((drift <= aim) | stalled)
-    else:
-        aim, converged = tol / 2, bound <= tol
-    discounted = _Verdict(
-        bound, spread, aim * (1 - discount), converged & (bound < jnp.inf), stalled
-    )
-
-    # At discount 1 the bound is found afterwards, from values corrected once.
-    aim = u * size / _LONG_EPISODE
-    stalled |= spread <= aim
-    undiscounted = _Verdict(
-        jnp.full_like(bound, jnp.inf), spread, aim, stalled & (stage.number > 0), stalled
-    )
-    verdict = select(discount == 1, undiscounted, discounted)
-    may_stop = ~task.settings.never_stop
-    return verdict._replace(
-        converged=verdict.converged & may_stop, stalled=verdict.stalled & may_stop
-    )
-
-
 def _effort(
-    chain: Chain, in_full: Array, stable: Array, num_iters: Array, verdict: _Verdict
+    chain: Chain, in_full: Array, stable: Array, num_iters: Array, verdict: Verdict
 ) -> tuple[Array, Array, Array]:
     """The most sweeps, the fall in the residual to stop at, and whether to factorise after."""
     cost = sweeps_per_factorization(chain.dynamics)

@@ -11,8 +11,9 @@ from probjax._core.kernel import kernel, warn_unless
 from probjax._numerics.fixed_point import fixed_point, known_value
 from probjax.mdp._bellman import Problem, pick_rows, prepare
 from probjax.mdp._chain import Chain, solve_exactly
-from probjax.mdp._iteration import Settings, optimize
+from probjax.mdp._iteration import optimize
 from probjax.mdp._model import MDP, MODEL, POLICY, VALUES, Solution, Sparse
+from probjax.mdp._stopping import Settings
 from probjax.mdp._undiscounted import ended
 
 _MAX_ITERS = 10_000

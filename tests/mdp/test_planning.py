@@ -188,3 +188,13 @@ def test_a_huge_penalty_acts_like_a_forbidden_action(discount):
     for plan in plans:
         assert plan.error_bound < 1e-4
         assert_close(plan.values, plans[0].values, 1e-5)
+
+
+@settings(max_examples=10)
+@given(seeds)
+def test_the_error_bound_is_true_for_long_rows(seed):
+    rng = np.random.default_rng(seed)
+    model = random_mdp(rng, 400, 2, discount=0.99, reward_axes=1 + seed % 2)
+    plan = mdp.solve(model)
+    assert_bounded(plan, reference.solve(as_numpy(model)))
+    assert plan.error_bound <= 1e-4 * np.abs(plan.values).max()
