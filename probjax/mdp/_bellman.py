@@ -123,12 +123,13 @@ def pick_rows(arrays: T, policy: Int[Array, " S"]) -> T:
     return jax.tree.map(rows, arrays)
 
 
-def greedy(q_values: Float[Array, "A S"]) -> tuple[Float[Array, " S"], Int[Array, " S"]]:
-    """The best value in each state, and the first action that has it."""
-    best, last = q_values.max(0), len(q_values) - 1
-    return best, jnp.where(
-        q_values == best, jnp.arange(last + 1, dtype=jnp.int32)[:, None], last
-    ).min(0)
+def greedy(
+    q_values: Float[Array, "A S"], first: Array | int = 0
+) -> tuple[Float[Array, " S"], Int[Array, " S"]]:
+    """The best value in each state, and its action. Ties go to the next from `first` on."""
+    best, size = q_values.max(0), len(q_values)
+    ranks = (jnp.arange(size, dtype=jnp.int32)[:, None] - first) % size
+    return best, (jnp.where(q_values == best, ranks, size - 1).min(0) + first) % size
 
 
 def _take(array: Array, indices: Array) -> Array:

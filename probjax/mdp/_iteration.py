@@ -128,7 +128,9 @@ def _iterate(task: Task, stage: Stage, found: _Iterate) -> _Iterate:
 
         def evaluate() -> Array:
             discounts = jnp.where(best <= floor, 0, discount)
-            chain = Chain(problem.dynamics.under(policy), discounts, levelled)
+            # Where nothing is known yet all actions tie. Taking turns lets news in from all sides.
+            followed = jnp.where(undiscounted, policy, greedy(q_values, num_iters)[1])
+            chain = Chain(problem.dynamics.under(followed), discounts, levelled)
             in_full = undiscounted | (settings.method == "policy")
             effort = _effort(chain, in_full, (policy == last.policy).all(), num_iters, verdict)
             return guess + solve_differences(chain, residuals, *effort)
