@@ -53,7 +53,8 @@ def solve(
     Args:
         model: the MDP.
         tol: the `error_bound` to reach, in units of reward. By default it is 1e-4 of the largest
-            value in float32 and 1e-10 in float64. 0 makes exactly `max_iters` iterations.
+            value in float32 and 1e-10 in float64, and 100 times that at discount 1.
+            0 makes exactly `max_iters` iterations.
         max_iters: the most backups to make.
         progress: whether to show a progress bar.
 
