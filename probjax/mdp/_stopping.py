@@ -19,6 +19,7 @@ _DEFAULT_TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
 _LONG_EPISODE = 1024
 # From this many successors on, the allowance for a sum's rounding can decide convergence.
 _LONG_SUM = 128
+_MAX_LAPS = 100
 
 
 class Settings(NamedTuple):
@@ -111,7 +112,10 @@ def _judge(task: Task, stage: Stage, last: Verdict, parts: Parts, default_tol: A
     rounding = sum_roundoff(task.problem.dynamics) * (terms + ahead) + 8 * noise + error
     drift = discount * spread * (1 + 8 * u) / (1 - discount)
     bound = drift + rounding / (1 - discount) + 5 * u * level + 2 * u * size
-    stalled = (spread <= 2 * noise) | ((spread <= rounding) & (spread >= last.spread))
+    # Exact backups always shrink the spread, but on a periodic chain their rounding builds up.
+    laps = jnp.minimum(1 / (1 - discount), _MAX_LAPS) if task.settings.method == "value" else 0
+    within_rounding = spread <= rounding + 8 * noise * jnp.where(discount == 1, 0, laps)
+    stalled = (spread <= 2 * noise) | (within_rounding & (spread >= last.spread))
     if tol is None:
         aim = default_tol / 10
         converged = (bound <= default_tol) & ((drift <= aim) | stalled)

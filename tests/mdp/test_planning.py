@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from quantecon.markov import DiscreteDP
 
 from probjax import ConvergenceWarning, mdp, problems
@@ -70,6 +70,7 @@ def test_an_environment_without_a_table_is_refused():
 @pytest.mark.parametrize("form", [{"reward_axes": 1}, {"width": 2, "reward_axes": 3}])
 @settings(max_examples=60)
 @given(seeds)
+@example(seed=104514)  # Rounding keeps value iteration circling on a periodic chain.
 def test_the_error_bound_is_true_at_any_discount_scale_and_tolerance(solver, form, seed):
     rng = np.random.default_rng(seed)
     model = random_mdp(rng, 20, 3, discount=rng.choice([0, 0.3, 0.9, 0.99, 0.999]), **form)
