@@ -88,7 +88,8 @@ def _update_tangent(
 ) -> tuple[Steps, Array]:
     """The tangents of one update's results and of its log density.
 
-    They are arranged to use only filtered quantities: a vague prior never enters a difference.
+    They use only filtered quantities. A vague prior can still reach `dP` through the tangent of
+    the transition or emission, and cancel here: see the limits in docs/lds.md.
     """
     mean, cov, K, precision, score = at
     E = jnp.eye(len(mean), dtype=mean.dtype) - matmul(K, H)

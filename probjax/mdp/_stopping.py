@@ -19,6 +19,7 @@ _DEFAULT_TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
 _LONG_EPISODE = 1024
 # From this many successors on, the allowance for a sum's rounding can decide convergence.
 _LONG_SUM = 128
+# The most backups whose rounding value iteration takes to have built up.
 _MAX_LAPS = 100
 
 
