@@ -1,18 +1,20 @@
 """The mixture, its sufficient statistics, and the checks on both and on data."""
 
+import functools
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, instance_of
 from probjax._core.arrays import as_data, as_floats, as_indices
 from probjax._core.pytree import Model, Pytree
 from probjax._numerics.gaussian import checked_cov
-from probjax._numerics.linalg import diagonal
+from probjax._numerics.linalg import diagonal, symmetrize
 
 
 class GMM(Model):
@@ -77,7 +79,44 @@ def overall_moments(weights: Array, means: Array, variances: Array) -> tuple[Arr
     return mean, weights @ (variances + (means - mean) ** 2)
 
 
-def _check_model(name: str, model: GMM, _: Arguments) -> GMM:
+def num_parameters(model: GMM, covariance: str | None = None) -> Int[Array, ""]:
+    """The number of free parameters. By default, K equal matrices count as tied."""
+    size, dimension = model.means.shape
+    matrix = dimension * (dimension + 1) // 2
+    counts = {"full": size * matrix, "tied": matrix, "diag": size * dimension, "spherical": size}
+    if covariance is not None:
+        spreads = counts[covariance]
+    elif model.covs.ndim == 3:
+        spreads = jnp.where((model.covs == model.covs[0]).all(), counts["tied"], counts["full"])
+    else:
+        spreads = model.covs.size
+    return jnp.asarray(size - 1 + size * dimension + spreads, jnp.int32)
+
+
+def pinned(model: GMM) -> Bool[Array, " D"]:
+    """The coordinates in which all components have one mean and no variance."""
+    certain = model.covs == 0
+    if certain.ndim == 1:
+        return jnp.zeros(model.means.shape[1], bool)
+    if certain.ndim == 3:
+        certain = (certain & certain.mT).all(-1)
+    return (certain & (model.means == model.means[0])).all(0)
+
+
+def unpinned(model: GMM) -> GMM:
+    """`model` with definite covariances, in which a pinned value has a density of 1."""
+    if model.covs.ndim == 1:
+        return model
+    mask = jnp.diag(pinned(model)) if model.covs.ndim == 3 else pinned(model)
+    return model.replace(covs=jnp.where(mask, 1 / (2 * math.pi), model.covs))
+
+
+def is_possible(x: Array, pins: Bool[Array, " D"], values: Float[Array, " D"]) -> Array:
+    """Whether each entry of `x` is missing, is not pinned, or has its pinned value."""
+    return ~pins | jnp.isnan(x) | (x == values)
+
+
+def _check_model(name: str, model: GMM, _: Arguments, *, pins: bool = False) -> GMM:
     weights, means, covs = (jnp.atleast_1d(x) for x in (model.weights, model.means, model.covs))
     size = len(weights)
     if weights.ndim != 1 or size == 0:
@@ -91,16 +130,34 @@ def _check_model(name: str, model: GMM, _: Arguments) -> GMM:
         raise checks.shape_error(f"{name}.covs", covs, wanted)
     weights = checks.normalized(f"{name}.weights", weights)
     checks.require_finite(f"{name}.means", means)
+    definite = unpinned(GMM(weights, means, covs)).covs if pins else covs
     if covs.ndim == 3:
-        covs = checked_cov(f"{name}.covs", covs, singular=False)
+        checked_cov(f"{name}.covs", definite, singular=False)
+        covs = symmetrize(covs)
     else:
-        checks.require(f"{name}.covs", "be positive definite and finite", _is_positive, covs)
+        checks.require(f"{name}.covs", "be positive definite and finite", _is_positive, definite)
     return GMM(weights, means, covs)
 
 
 def _check_points(name: str, x: Array, arguments: Arguments) -> Array:
     model = arguments.get("model")
     return checks.as_rows(name, x, "N, D", None if model is None else model.means.shape[1])
+
+
+def _check_possible_points(name: str, x: Array, arguments: Arguments) -> Array:
+    return _possible(name, _check_points(name, x, arguments), arguments["model"])
+
+
+def _check_possible_point(name: str, x: Array, arguments: Arguments) -> Array:
+    x = checks.with_shape(name, x, "D", arguments["model"].means.shape[1:])
+    checks.require_no_infinity(name, x)
+    return _possible(name, x, arguments["model"])
+
+
+def _possible(name: str, x: Array, model: GMM) -> Array:
+    demand = "be NaN or the model's value in a coordinate that is pinned"
+    checks.require(name, demand, is_possible, x, pinned(model), model.means[0], quick=_has_no_pins)
+    return x
 
 
 def _check_training_points(name: str, x: Array, arguments: Arguments) -> Array:
@@ -149,12 +206,19 @@ def _is_positive(array: Array) -> Array:
     return (array > 0) & (array < jnp.inf)
 
 
+def _has_no_pins(x: Array, pins: Array, values: Array) -> Array:
+    return ~pins.any()
+
+
 def _has_every_column(x: Array) -> Array:
     return (~jnp.isnan(x)).any(0).all()
 
 
 MODEL = Argument(instance_of(GMM), _check_model)
+PINNED_MODEL = Argument(instance_of(GMM), functools.partial(_check_model, pins=True))
 POINTS = Argument(as_data, _check_points)
+POSSIBLE_POINTS = Argument(as_data, _check_possible_points)
+POSSIBLE_POINT = Argument(as_floats, _check_possible_point)
 TRAINING_POINTS = Argument(as_data, _check_training_points)
 WEIGHTS = Argument(as_floats, _check_weights)
 TRAINING_WEIGHTS = Argument(as_floats, _check_training_weights)

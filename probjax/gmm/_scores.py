@@ -66,6 +66,12 @@ def with_scorer(
     )
 
 
+def scorer_with_gaps(model: GMM) -> Scorer:
+    """The scorer that always gives `gap_covs`."""
+    scorer = _gap_scorer if model.covs.ndim == 3 else _diagonal_scorer
+    return scorer(model, jnp.ones_like(model.means[0]))
+
+
 def log_determinants(whiteners: Float[Array, "K D D"], units: Array | float) -> Float[Array, "K 1"]:
     return -2 * jnp.log(diagonal(whiteners) * units).sum(-1, keepdims=True)
 
