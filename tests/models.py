@@ -3,7 +3,7 @@
 import numpy as np
 
 import probjax as pj
-from tests.support import random_cov
+from tests.support import random_cov, with_gaps
 
 
 def random_gmm(rng, size=3, dimension=3, covariance="full", separation=2.0):
@@ -21,6 +21,37 @@ def points_near(rng, model, num_points):
     means = np.asarray(model.means, float)
     labels = rng.integers(len(means), size=num_points)
     return labels, (means[labels] + rng.normal(size=means[labels].shape)).astype(np.float32)
+
+
+def random_hmm(rng, size=3, emission="gaussian", stay=0.6):
+    def gaussians(*shape):
+        covs = np.stack([random_cov(rng, 2) for _ in range(np.prod(shape))])
+        return 1.5 * rng.normal(size=(*shape, 2)), covs.reshape(*shape, 2, 2)
+
+    build = {
+        "categorical": lambda: pj.hmm.Categorical(rng.dirichlet(np.ones(4), size)),
+        "poisson": lambda: pj.hmm.Poisson(rng.uniform(1, 12, (size, 2))),
+        "gaussian": lambda: pj.hmm.Gaussian(*gaussians(size)),
+        "mixture": lambda: pj.hmm.Mixture(
+            pj.gmm.GMM(rng.dirichlet([5, 5], size), *gaussians(size, 2))
+        ),
+    }
+    transition = stay * np.eye(size) + (1 - stay) * rng.dirichlet(np.full(size, 2), size)
+    return pj.hmm.HMM(rng.dirichlet(np.full(size, 3)), transition, build[emission]())
+
+
+def hmm_sequence(rng, model, length, gaps=0.0):
+    """Observations that follow the states only roughly, in numbers that float32 holds."""
+    states = np.repeat(rng.integers(len(model.initial), size=length), 4)[:length]
+    emission = model.emission
+    if isinstance(emission, pj.hmm.Categorical):
+        y = (np.asarray(emission.probs)[states].cumsum(1)[:, :-1] < rng.random((length, 1))).sum(1)
+        return np.where(rng.random(length) < gaps, -1, y)
+    if isinstance(emission, pj.hmm.Poisson):
+        return with_gaps(rng, rng.poisson(np.asarray(emission.rates)[states]), gaps)
+    is_mixture = isinstance(emission, pj.hmm.Mixture)
+    means = np.asarray(emission.gmms.means[:, 0] if is_mixture else emission.means)[states]
+    return with_gaps(rng, np.float32(means + rng.normal(size=means.shape)).astype(float), gaps)
 
 
 def random_lds(rng, n=3, m=2, k=0):

@@ -7,7 +7,19 @@ from pathlib import Path
 import probjax
 
 ROOT = Path(probjax.__file__).parent
-LAYERS = ["_core", "_numerics", "gmm", "lds", "mdp", "problems", "_demo", "__init__", "__main__"]
+LAYERS = [
+    "_core",
+    "_numerics",
+    "gmm",
+    "hmm",
+    "lds",
+    "nonlinear",
+    "mdp",
+    "problems",
+    "_demo",
+    "__init__",
+    "__main__",
+]
 
 
 def imports():

@@ -21,10 +21,12 @@ class Argument(NamedTuple):
     `convert(name, value)` runs on the host on every call, and returns arrays, or a `Static`.
     `check(name, value, arguments)` runs while tracing, and returns the value in its standard
     shape. The earlier entries of `arguments` have been checked already.
+    `infer(given)`, on the host, supplies a value that was left out from those that were given.
     """
 
     convert: Callable[[str, Any], Any]
     check: Callable[[str, Any, Arguments], Any] = lambda name, value, arguments: value
+    infer: Callable[[Arguments], Any] = lambda given: None
 
 
 @jax.tree_util.register_static

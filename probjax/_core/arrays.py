@@ -79,8 +79,9 @@ def as_data(name: str, value: Any, *, ordered: bool = False) -> Any:
     array = as_array(name, value)
     floats = as_floats(name, array)
     rounded = floats.dtype == np.float32 and array.dtype != np.float32
-    if rounded and array.ndim in (1, 2) and array.size and not isinstance(array, Tracer):
-        _check_detail(name, np.asarray(array), np.asarray(floats), ordered)
+    if rounded and array.ndim and array.size and not isinstance(array, Tracer):
+        shape = (-1, *array.shape[1:][-1:])
+        _check_detail(name, np.reshape(array, shape), np.reshape(floats, shape), ordered)
     return floats
 
 

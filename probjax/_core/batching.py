@@ -40,3 +40,24 @@ def update_if(flag: Array, update: Callable[[], T], otherwise: T) -> T:
     return lax.cond(
         any_in_batch(flag), lambda: select(flag, update(), otherwise), lambda: otherwise
     )
+
+
+def map_members(function: Callable[..., T], axes: Any, arguments: tuple) -> T:
+    """`jax.vmap(function, axes)(*arguments)`, for a function made of small sequential steps.
+
+    A CPU compiles such a loop into one kernel only for a single member, so it takes them in turn.
+    """
+    function = jax.jit(function)
+    leaves, structure = jax.tree.flatten(arguments)
+    mapped = [axis is not None for axis in structure.flatten_up_to(axes)]
+
+    def member(own: list[Array]) -> T:
+        entries = iter(own)
+        pairs = zip(leaves, mapped, strict=True)
+        return function(*structure.unflatten(next(entries) if m else leaf for leaf, m in pairs))
+
+    return lax.platform_dependent(
+        [leaf for leaf, is_mapped in zip(leaves, mapped, strict=True) if is_mapped],
+        cpu=lambda own: lax.map(member, own),
+        default=jax.vmap(member),
+    )

@@ -79,13 +79,29 @@ def with_shape(name: str, array: Any, axes: str, shape: tuple[int, ...]) -> Arra
     raise shape_error(name, array, f"[{axes}] = {shape}" if shape else "(), a scalar")
 
 
-def as_rows(name: str, array: Array, axes: str, width: int | None) -> Array:
-    """Data with one row per point or step, NaN where missing. One column may be a vector."""
+def over_steps(name: str, array: Array, num_steps: int, spare: Array | int | None) -> Array:
+    """`array` with an entry for each step. Given a `spare` one, the last may be left out."""
+    if spare is not None and len(array) == num_steps - 1:
+        return jnp.concatenate([array, jnp.full((1, *array.shape[1:]), spare, array.dtype)])
+    if len(array) != num_steps:
+        wanted = f"{(num_steps, *array.shape[1:])}, with an entry for each of {num_steps} steps"
+        raise shape_error(name, array, wanted)
+    return array
+
+
+def as_rows(
+    name: str, array: Array, axes: str, width: int | None, given: Array | None = None
+) -> Array:
+    """Data with one row per point or step, NaN where missing. One column may be a vector.
+
+    If `array` has been reshaped, errors speak of the one `given`.
+    """
+    given = array if given is None else given
     rows = array[:, None] if array.ndim == 1 else array
     if rows.ndim != 2 or rows.shape[1] == 0 or width not in (None, rows.shape[1]):
         sizes = "" if width is None else f" = ({axes[0]}, {width})"
-        raise shape_error(name, array, f"[{axes}]{sizes}")
-    require_no_infinity(name, array)
+        raise shape_error(name, given, f"[{axes}]{sizes}")
+    require_no_infinity(name, array.reshape(given.shape))
     return rows
 
 

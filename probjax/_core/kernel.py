@@ -89,8 +89,9 @@ def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]],
             values = []
             for name, kind in table.items():
                 value = given.get(name, defaults[name])
-                omitted = value is None and defaults[name] is None
-                values.append(None if omitted else kind.convert(name, value))
+                optional = defaults[name] is None
+                value = kind.infer(given) if optional and value is None else value
+                values.append(None if optional and value is None else kind.convert(name, value))
             result, status = compiled(values)
             status = None if is_traced(status) else np.asarray(status)
             if status is None or status == _INVALID:

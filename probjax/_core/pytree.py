@@ -49,6 +49,16 @@ class Pytree:
         return f"{type(self).__name__}({', '.join(fields)})"
 
 
+class Additive(Pytree):
+    """Sufficient statistics, which add up leaf by leaf with `+` or the built-in `sum`."""
+
+    def __add__(self, other: Self) -> Self:
+        return jax.tree.map(jnp.add, self, other)
+
+    def __radd__(self, zero: int) -> Self:
+        return jax.tree.map(lambda leaf: zero + leaf, self)
+
+
 class Model(Pytree):
     """A pytree that users build: lists, NumPy and pandas values become JAX arrays.
 
@@ -62,7 +72,11 @@ class Model(Pytree):
         for field in dataclasses.fields(self):  # pyright: ignore
             value = getattr(self, field.name)
             numeric = isinstance(value, int | float | list | tuple) or hasattr(value, "__array__")
-            if numeric and not isinstance(value, bool):
+            if callable(value):
+                # A bare function is no JAX type. A callable pytree of arrays is one already.
+                if any(map(callable, jax.tree.leaves(value))):
+                    object.__setattr__(self, field.name, jax.tree_util.Partial(value))
+            elif numeric and not isinstance(value, bool):
                 array = field.metadata.get("convert", as_floats)(field.name, value)
                 if not isinstance(array, jax.Array):
                     # A model built from constants inside `jit` stays concrete, and checkable.

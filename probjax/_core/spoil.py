@@ -16,7 +16,8 @@ def spoil_unless(valid: Array, result: R) -> R:
     leaves, structure = jax.tree.flatten(result)
     floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
     # A product, unlike a selection, spoils the derivative too.
-    scaled = iter(_scale(floats, jnp.where(valid, 1, jnp.nan).astype(floats[0].dtype)))
+    factor = jnp.where(valid, 1, jnp.nan)
+    scaled = iter(_scale(floats, factor.astype(floats[0].dtype)) if floats else ())
 
     def spoil(leaf: Array) -> Array:
         if jnp.issubdtype(leaf.dtype, jnp.floating):

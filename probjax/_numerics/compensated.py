@@ -17,6 +17,12 @@ def add_small(large: Array, small: Array) -> tuple[Array, Array]:
     return total, small - (total - large)
 
 
+def accumulate(running: tuple[Array, Array], term: Array) -> tuple[Array, Array]:
+    """Add to a running total and its error, which `corrected` joins."""
+    total, error = two_sum(running[0], term)
+    return total, running[1] + error
+
+
 def corrected(total: Array, error: Array) -> Array:
     """total + error. An infinite total has no error."""
     return jnp.where(jnp.isfinite(total), total + error, total)

@@ -8,16 +8,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from probjax._core.batching import select
 from probjax._core.progress import ProgressBar
 from probjax._core.pytree import Pytree
+from probjax._numerics import extrapolation
 from probjax._numerics.fixed_point import fixed_point, known_value, solve_contraction
 
 M = TypeVar("M")
 
 # The derivative's series shrinks at EM's own rate, but is summed to full precision.
 _MAX_DERIVATIVE_TERMS = 20_000
+# For an EM slow enough to be extrapolated, it is quicker to form and solve the system.
+_MAX_DIRECT_SIZE = 4096
+# Restarts are compared after a short run; only the best is then taken to `tol`.
+_TRIAL_ITERS, _TRIAL_TOL = 50, 2e-4
+# Extrapolated EM gains in bursts, so it is judged by its mean gain over this many iterations.
+_JUDGED_ITERS = 24
+
+ADVICE = "raise max_iters or tol"
 
 
 class Fit(Pytree, Generic[M]):
@@ -28,7 +38,7 @@ class Fit(Pytree, Generic[M]):
         log_likelihood: the total over the data, under `model`.
         history: entry i is the log-likelihood after i iterations. From `num_iters` on it repeats.
         num_iters: the number of iterations made.
-        converged: whether the last iteration gained at most `tol` per observation.
+        converged: whether the last iterations gained at most `tol` per observation.
     """
 
     model: M
@@ -37,18 +47,25 @@ class Fit(Pytree, Generic[M]):
     num_iters: Int[Array, ""]
     converged: Bool[Array, ""]
 
+    def shifted(self, nats: Array) -> "Fit[M]":
+        """The same fit with `nats` added to its log-likelihoods."""
+        return self.replace(log_likelihood=self.log_likelihood + nats, history=self.history + nats)
+
 
 class Algorithm(NamedTuple):
     """One kind of EM. The functions close over nothing traced: all that is in `data`.
 
     Attributes:
         step: (model, data) -> (the next model, the log-likelihood of `model`).
-        scales: model -> the natural size of each of its entries, which makes the derivative's
-            stopping rule free of units.
+        scales: (model, data) -> the natural size of each entry of the model, which frees
+            extrapolation and the derivative from units.
+        repair: (an extrapolated model, the latest iterate) -> (a model near the first, whether it
+            is valid). Only an EM that has it is extrapolated.
     """
 
     step: Callable[[Any, Any], tuple[Any, Array]]
-    scales: Callable[[Any], Any]
+    scales: Callable[[Any, Any], Any]
+    repair: Callable[[Any, Any], tuple[Any, Array]] | None = None
 
 
 def run_em(
@@ -79,6 +96,23 @@ def run_em(
     return Fit(model, total, history, fit.num_iters, fit.converged)
 
 
+def best_start(
+    key: PRNGKeyArray,
+    restarts: int,
+    start: Callable[[PRNGKeyArray], M],
+    run: Callable[[M, Any, int, float], Fit[M]],
+    data: Any,
+) -> M:
+    """The best model after a short `run(start(key), data, max_iters, tol)` for several keys."""
+
+    def trial(key: PRNGKeyArray) -> tuple[M, Array]:
+        result = run(start(key), lax.stop_gradient(data), _TRIAL_ITERS, _TRIAL_TOL)
+        return result.model, result.log_likelihood
+
+    models, totals = lax.map(trial, jax.random.split(key, restarts))
+    return jax.tree.map(lambda leaf: leaf[jnp.nanargmax(totals)], models)
+
+
 def _fixed_steps(
     algorithm: Algorithm, model: M, data: Any, num_steps: int, bar: ProgressBar | None
 ) -> Fit[M]:
@@ -102,31 +136,52 @@ def _iterate(
     max_iters: int,
     bar: ProgressBar | None,
 ) -> Fit[M]:
-    def iterate(state: tuple[Fit[M], M]) -> tuple[Fit[M], M]:
-        last, candidate = state
-        following, total = algorithm.step(candidate, data)
-        converged = (total - last.log_likelihood <= min_gain) & jnp.isfinite(total)
+    def iterate(state: tuple[Fit[M], M, Any]) -> tuple[Fit[M], M, Any]:
+        last, tried, cycle = state
+        following, total = algorithm.step(tried, data)
+        step, before = last.num_iters + 1, last.log_likelihood
+        gain = total - before
+        if algorithm.repair is not None:
+            rounding = 2 * jnp.finfo(total.dtype).eps * jnp.abs(before)
+            has_risen, scales = total >= before - rounding, algorithm.scales(tried, data)
+            cycle, following, stands = extrapolation.advance(
+                cycle, following, has_risen, scales, algorithm.repair
+            )
+            tried, total = select(stands, (tried, total), (last.model, before))
+            span = jnp.minimum(step, _JUDGED_ITERS)
+            gain = (total - last.history[step - span]) / jnp.maximum(span, 1)
+        converged = (gain <= min_gain) & jnp.isfinite(total)
         if bar:
             bar.tick()
-        step = last.num_iters + 1
-        return Fit(candidate, total, last.history.at[step].set(total), step, converged), following
+        return (
+            Fit(tried, total, last.history.at[step].set(total), step, converged),
+            following,
+            cycle,
+        )
 
-    def unfinished(state: tuple[Fit[M], M]) -> Array:
+    def unfinished(state: tuple[Fit[M], M, Any]) -> Array:
         fit = state[0]
-        return ~fit.converged & ~jnp.isnan(fit.log_likelihood) & (fit.num_iters < max_iters)
+        is_lost = (fit.num_iters >= 0) & ~jnp.isfinite(fit.log_likelihood)
+        return ~fit.converged & ~is_lost & (fit.num_iters < max_iters)
 
     history = jnp.full(max_iters + 1, -jnp.inf, min_gain.dtype)
     start = Fit(model, history[0], history, jnp.int32(-1), jnp.array(False))
-    return lax.while_loop(unfinished, iterate, (start, model))[0]
+    cycle = None if algorithm.repair is None else extrapolation.first_cycle(model, history[0])
+    return lax.while_loop(unfinished, iterate, (start, model, cycle))[0]
 
 
 def _solve_tangent(
-    algorithm: Algorithm, jacobian: Callable[[M], M], pushed: M, model: M, _: Any
+    algorithm: Algorithm, jacobian: Callable[[M], M], pushed: M, model: M, data: Any
 ) -> M:
-    scales, unravel = ravel_pytree(lax.stop_gradient(algorithm.scales(model)))
+    scales, unravel = ravel_pytree(lax.stop_gradient(algorithm.scales(model, data)))
 
     def apply(flat: Array) -> Array:
         return ravel_pytree(jacobian(unravel(flat * scales)))[0] / scales
 
     b = ravel_pytree(pushed)[0] / scales
-    return unravel(solve_contraction(apply, b, _MAX_DERIVATIVE_TERMS) * scales)
+    if algorithm.repair is None or len(b) > _MAX_DIRECT_SIZE:
+        return unravel(solve_contraction(apply, b, _MAX_DERIVATIVE_TERMS) * scales)
+    # The shift keeps the system solvable along changes of model that leave the likelihood as it is.
+    identity = jnp.eye(len(b), dtype=b.dtype)
+    system = (1 + 8 * jnp.finfo(b.dtype).eps) * identity - lax.map(apply, identity).T
+    return unravel(jnp.linalg.solve(system, b) * scales)

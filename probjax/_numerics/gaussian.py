@@ -8,7 +8,15 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
 from probjax._core.checks import require
-from probjax._numerics.linalg import correlation, diagonal, gram, inner, symmetrize
+from probjax._numerics.linalg import (
+    correlation,
+    diagonal,
+    gram,
+    inner,
+    smallest_variance,
+    symmetrize,
+    unless_zero,
+)
 from probjax._numerics.roots import psd_root
 
 # How far a correlation may be from a valid one and still count as rounding.
@@ -83,6 +91,20 @@ def weighted_moments(
     weighted = deviations * weights[:, None]
     squares = inner(weighted, deviations) if full else (weighted * deviations).sum(-1)
     return weights.sum(-1), weighted.sum(-1), squares
+
+
+def column_moments(x: Float[Array, "N D"], weights: Float[Array, " N"]) -> tuple[Array, Array]:
+    """The mean and the variance, made positive, of what is seen in each column."""
+    shares = weights[:, None] * ~jnp.isnan(x)
+
+    def moment(centre: Array, power: int) -> Array:
+        total = (shares * jnp.where(shares > 0, x - centre, 0) ** power).sum(0)
+        return total * unless_zero(jnp.reciprocal, shares.sum(0))
+
+    # Measured from one of its values, the mean of a constant column is exact.
+    anchor = lax.stop_gradient(jnp.nan_to_num(x[shares.argmax(0), jnp.arange(x.shape[1])]))
+    mean = anchor + moment(anchor, 1)
+    return mean, jnp.maximum(moment(mean, 2), smallest_variance(x.dtype))
 
 
 def outer(a: Float[Array, "... D"], *, full: bool) -> Array:

@@ -91,6 +91,15 @@ def diagonal(a: Float[Array, "... I I"]) -> Float[Array, "... I"]:
     return jnp.diagonal(a, axis1=-2, axis2=-1)
 
 
+def sandwich(outer: Float[Array, "I J"], inner: Float[Array, "J J"]) -> Float[Array, "I I"]:
+    return matmul(matmul(outer, inner), outer.T)
+
+
+def unless_zero(function: Callable[[Array], Array], x: Array) -> Array:
+    """function(x) where x is positive, and elsewhere 0, with a derivative of 0."""
+    return jnp.where(x > 0, function(jnp.where(x > 0, x, 1)), 0)
+
+
 def smallest_variance(dtype: jnp.dtype) -> float:
     """Below this, a sum of squares has lost terms to underflow."""
     info = jnp.finfo(dtype)

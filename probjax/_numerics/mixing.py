@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 # Caps the derivative in a zero prior, which grows exponentially with the evidence for it.
-_MAX_LOG_RATIO = 40
+MAX_LOG_RATIO = 40
 
 
 @jax.custom_jvp
@@ -19,7 +19,7 @@ def mix(
     """The posterior probabilities, and the log probability of each point."""
     joint = log_likelihoods + jnp.log(priors)[:, None]
     top = jnp.maximum(joint.max(0), jnp.finfo(joint.dtype).min)
-    shares = _exp_of_non_positive(joint - top)
+    shares = exp_of_non_positive(joint - top)
     total = shares.sum(0)
     return shares * (1 / total), top + jnp.log(total)
 
@@ -30,13 +30,13 @@ def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
     (priors, log_likelihoods), (d_priors, d_log_likelihoods) = primals, tangents
     probs, log_probs = mix(priors, log_likelihoods)
     log_ratios = log_likelihoods - log_probs
-    capped = (priors[:, None] == 0) & (log_ratios > _MAX_LOG_RATIO)
-    ratios = jnp.exp(jnp.where(capped, _MAX_LOG_RATIO, log_ratios))
+    capped = (priors[:, None] == 0) & (log_ratios > MAX_LOG_RATIO)
+    ratios = jnp.exp(jnp.where(capped, MAX_LOG_RATIO, log_ratios))
     pushes = ratios * d_priors[:, None] + probs * d_log_likelihoods
     return (probs, log_probs), (pushes - probs * pushes.sum(0), pushes.sum(0))
 
 
-def _exp_of_non_positive(x: Array) -> Array:
+def exp_of_non_positive(x: Array) -> Array:
     """exp(x) as 2^n exp(f). With no overflow to handle, it is faster than XLA's in float32."""
     if x.dtype != jnp.float32:
         return jnp.exp(x)

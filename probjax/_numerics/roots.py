@@ -4,12 +4,13 @@ A root is a matrix with `root.T @ root == cov`: each row is an independent sourc
 each column is one variable.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from probjax._numerics.linalg import correlation, diagonal, dot, smallest_variance
+from probjax._numerics.linalg import correlation, diagonal, dot, smallest_variance, unless_zero
 
 # Above this many columns, unrolled elimination makes a loop too large to be one kernel.
 _UNROLLED_COLUMNS = 12
@@ -43,9 +44,17 @@ def psd_root(cov: Float[Array, "... I I"]) -> Float[Array, "... I I"]:
 
 def triangular_root(root: Float[Array, "J I"], *, hot: bool = False) -> Float[Array, "I I"]:
     """The upper-triangular root of the same covariance, found without forming it."""
-    floors = jnp.full(root.shape[1], smallest_variance(root.dtype), root.dtype)
-    _, _, products, variances = orthogonalize(root, floors, hot=hot)
-    return jnp.triu(products) * jnp.where(variances > 0, lax.rsqrt(variances), 0)[:, None]
+    return split_root(root, root.shape[1], hot=hot)[0]
+
+
+def split_root(
+    root: Float[Array, "J I"], size: int, *, hot: bool = False
+) -> tuple[Float[Array, "P I"], Float[Array, "J I-P"]]:
+    """The first `size` rows of the triangular root, and a root of the other variables given the
+    first `size`."""
+    floors = jnp.full(size, smallest_variance(root.dtype), root.dtype)
+    _, rest, products, variances = orthogonalize(root, floors, hot=hot)
+    return jnp.triu(products) * unless_zero(lax.rsqrt, variances)[:, None], rest
 
 
 def orthogonalize(
@@ -108,11 +117,25 @@ def _counted(pivot: Array, height: int | None) -> Array:
 
 
 def _shares(inner: Array, index: Array | int, floor: Array) -> Array:
-    return inner * jnp.where(inner[index] > floor, 1 / inner[index], 0)
+    return inner * _reciprocal_above(inner[index], floor)
+
+
+@jax.custom_jvp
+def _reciprocal_above(x: Array, floor: Array) -> Array:
+    return jnp.where(x > floor, 1 / x, 0)
+
+
+_reciprocal_above.defjvps(lambda dx, reciprocal, *_: -dx * reciprocal * reciprocal, None)
 
 
 def _subtract(columns: Array, parts: Array, height: int | None) -> Array:
     rest = columns - parts
-    if height is None:
-        return rest
-    return jnp.where(jnp.abs(rest) <= 4 * jnp.finfo(rest.dtype).eps * jnp.abs(columns), 0, rest)
+    return rest if height is None else _without_rounding(rest, columns)
+
+
+@jax.custom_jvp
+def _without_rounding(rest: Array, before: Array) -> Array:
+    return jnp.where(jnp.abs(rest) <= 4 * jnp.finfo(rest.dtype).eps * jnp.abs(before), 0, rest)
+
+
+_without_rounding.defjvps(lambda d_rest, *_: d_rest, None)

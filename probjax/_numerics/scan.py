@@ -1,13 +1,14 @@
 """Loops over long arrays, in the shapes that XLA compiles well."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from probjax._numerics.compensated import corrected, two_sum
+from probjax._numerics.compensated import accumulate, corrected
 
 Carry = TypeVar("Carry")
 T = TypeVar("T")
@@ -24,19 +25,59 @@ def block_length(length: int, step_bytes: int, at_most: int = _MAX_BLOCK) -> int
     return -(-length // -(-length // longest))
 
 
-def scan(step: Callable[[Carry, Any], tuple[Carry, T]], init: Carry, xs: Any) -> T:
-    """The stacked outputs of `lax.scan`, computed in blocks so that the loop is one kernel."""
+def scan(
+    step: Callable[[Carry, Any], tuple[Carry, T]], init: Carry, xs: Any, *, reverse: bool = False
+) -> T:
+    """The stacked outputs of `lax.scan`, computed in blocks so that the loop is one kernel.
+
+    The last block to run is filled up with steps on zeros, which must not give NaN.
+    """
     leaves = jax.tree.leaves(xs)
     length = len(leaves[0])
     size = block_length(length, max(max(x.nbytes for x in leaves) // length, 1))
-    num_blocks = -(-length // size)
+    extra = -length % size
+    first = extra if reverse else 0
 
     def split(x: Array) -> Array:
-        padding = [(0, num_blocks * size - length)] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding).reshape(num_blocks, size, *x.shape[1:])
+        padding = [(first, extra - first)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding).reshape((length + extra) // size, size, *x.shape[1:])
 
-    _, ys = lax.scan(lambda carry, x: lax.scan(step, carry, x), init, jax.tree.map(split, xs))
-    return jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:])[:length], ys)
+    block = functools.partial(lax.scan, step, reverse=reverse)
+    _, ys = lax.scan(block, init, jax.tree.map(split, xs), reverse=reverse)
+    return jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:])[first : first + length], ys)
+
+
+class Blocks(NamedTuple):
+    """`length` steps in blocks of `size`. The first block has what is left over, so its window
+    runs on into the second."""
+
+    length: int
+    size: int
+
+    @property
+    def number(self) -> int:
+        return -(-self.length // self.size)
+
+    def span(self, index: Array) -> tuple[Array, Array]:
+        """A block's first step, and how many steps it has."""
+        stop = self.length - (self.number - 1 - index) * self.size
+        start = jnp.maximum(stop - self.size, 0)
+        return start, stop - start
+
+    def read(self, xs: T, index: Array) -> T:
+        return _window(xs, self.span(index)[0], self.size)
+
+    def write(self, ys: T, parts: T, index: Array) -> T:
+        """`ys` with this block's steps taken from `parts`."""
+        start, count = self.span(index)
+
+        def write(y: Array, part: Array) -> Array:
+            if self.length % self.size:
+                is_own = (jnp.arange(self.size) < count).reshape(-1, *[1] * (y.ndim - 1))
+                part = jnp.where(is_own, part, _window(y, start, self.size))
+            return _write(y, jnp.broadcast_to(part, (self.size, *y.shape[1:])), start)
+
+        return jax.tree.map(write, ys, parts)
 
 
 def scan_blocks(
@@ -50,23 +91,28 @@ def scan_blocks(
     length = len(jax.tree.leaves(xs)[0])
     if length == size:
         return block(init, xs, jnp.int32(size))
-    stops = jnp.arange((length - 1) % size + 1, length + 1, size, dtype=jnp.int32)
+    blocks = Blocks(length, size)
     # Tracing the block once serves both to learn its shapes and to run it.
     block = jax.jit(block)
-    _, shapes = jax.eval_shape(block, init, _window(xs, 0, size), stops[0])
+    _, shapes = jax.eval_shape(block, init, _window(xs, 0, size), jnp.int32(0))
 
-    def advance(state: tuple[Carry, T], stop: Array) -> tuple[tuple[Carry, T], None]:
-        start = jnp.maximum(stop - size, 0)
-        carry, parts = block(state[0], _window(xs, start, size), stop - start)
+    def advance(state: tuple[Carry, T], index: Array) -> tuple[tuple[Carry, T], None]:
+        start, count = blocks.span(index)
+        carry, parts = block(state[0], blocks.read(xs, index), count)
         ys = jax.tree.map(lambda y, part: _write(y, part, start), state[1], parts)
         return (carry, ys), None
 
     ys = jax.tree.map(lambda y: jnp.empty((length, *y.shape[1:]), y.dtype), shapes)
-    return lax.scan(advance, (init, ys), stops)[0]
+    return lax.scan(advance, (init, ys), jnp.arange(blocks.number, dtype=jnp.int32))[0]
 
 
 def scan_some(
-    step: Callable[[Carry, Any], tuple[Carry, T]], init: Carry, xs: Any, count: Array
+    step: Callable[[Carry, Any], tuple[Carry, T]],
+    init: Carry,
+    xs: Any,
+    count: Array,
+    *,
+    reverse: bool = False,
 ) -> tuple[Carry, T]:
     """`lax.scan` over the first `count` steps; the other outputs are zero. For forward use only."""
     step = jax.jit(step)
@@ -76,6 +122,7 @@ def scan_some(
         return jax.tree.map(lambda x: x[0], _window(xs, index, 1))
 
     def advance(index: Array, state: tuple[Carry, T]) -> tuple[Carry, T]:
+        index = count - 1 - index if reverse else index
         carry, parts = step(state[0], at(index))
         return carry, jax.tree.map(lambda y, part: _write(y, part[None], index), state[1], parts)
 
@@ -104,22 +151,26 @@ def sum_chunks(function: Callable[[Any, Array], T], rows: Any, size: int) -> T:
     """
     length, size, num_chunks = _chunking(rows, size)
 
-    @jax.checkpoint
     def term(index: Array) -> T:
         start, chunk = _chunk(rows, index, length, size)
         return function(chunk, jnp.arange(size) >= index * size - start)
 
     if num_chunks == 1:
         return function(rows, jnp.ones(length, bool))
+    return sum_terms(term, num_chunks)
+
+
+def sum_terms(term: Callable[[Array], T], number: int) -> T:
+    """term(0) + ... + term(number - 1), with no more rounding or memory than one term has."""
+    term = jax.checkpoint(term)
     shapes, structure = jax.tree.flatten(jax.eval_shape(term, 0))
     zeros = [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
 
     def add(sums: Any, index: Array) -> tuple[Any, None]:
-        totals, errors = zip(*map(two_sum, sums[0], jax.tree.leaves(term(index))), strict=True)
-        return (list(totals), list(map(jnp.add, sums[1], errors))), None
+        return list(map(accumulate, sums, jax.tree.leaves(term(index)))), None
 
-    (totals, errors), _ = lax.scan(add, (zeros, zeros), jnp.arange(num_chunks))
-    return structure.unflatten(map(corrected, totals, errors))
+    sums, _ = lax.scan(add, [(zero, zero) for zero in zeros], jnp.arange(number))
+    return structure.unflatten(corrected(*running) for running in sums)
 
 
 def map_chunks(function: Callable[[Any], Array], rows: Any, size: int) -> Array:

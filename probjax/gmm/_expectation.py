@@ -10,7 +10,7 @@ from probjax._numerics.linalg import diagonal, dot, inner, matvec
 from probjax._numerics.mixing import mix
 from probjax._numerics.scan import sum_chunks
 from probjax.gmm._model import GMM, Points, Statistics, overall_moments, variances
-from probjax.gmm._scores import Scorer, columns, log_determinants, with_scorer
+from probjax.gmm._scores import Scorer, Scores, columns, log_determinants, with_scorer
 
 # Where expanding the quadratic form pays for its set-up and its extra features.
 _EXPANDED_MAX_DIMENSION = 16
@@ -61,15 +61,20 @@ def centred_statistics(
         def statistics(chunk: Points, is_new: Array) -> Statistics:
             scores = score(columns(chunk.x))
             shares, total = _assign(model.weights, scores.log_densities, chunk, is_new)
-            full = model.covs.ndim == 3
-            counts, sums, squares = gaussian.weighted_moments(shares, scores.deviations, full=full)
-            if scores.gap_covs is not None:
-                squares += jnp.einsum("kn,k...n->k...", shares, scores.gap_covs)
-            return Statistics(counts, sums, squares, total)
+            return Statistics(*moments(model, scores, shares), total)
 
         return sum_chunks(statistics, points, size)
 
     return with_scorer(model, units, complete, run)
+
+
+def moments(model: GMM, scores: Scores, shares: Array) -> tuple[Array, Array, Array]:
+    """The counts, sums and squares of scored points, with `shares` [K, N] in each component."""
+    full = model.covs.ndim == 3
+    counts, sums, squares = gaussian.weighted_moments(shares, scores.deviations, full=full)
+    if scores.gap_covs is not None:
+        squares += jnp.einsum("kn,k...n->k...", shares, scores.gap_covs)
+    return counts, sums, squares
 
 
 def expanded_statistics(
@@ -90,7 +95,7 @@ def expanded_statistics(
         [constant + jnp.log(model.weights)[:, None], -0.5 * form[:, 1:]], axis=1
     )
 
-    def moments(chunk: Points, is_new: Array) -> tuple[Array, Array]:
+    def raw_moments(chunk: Points, is_new: Array) -> tuple[Array, Array]:
         x = columns((chunk.x - centre) * (1 / scales))
         products = (x[i] * x[i:] for i in range(dimension))
         features = jnp.concatenate([jnp.ones_like(x[:1]), x, *products])
@@ -100,7 +105,7 @@ def expanded_statistics(
         return inner(features, shares), total
 
     chunk_size = min(_CHUNK_ENTRIES // (len(left) + 3 * size), _CHUNK_PRODUCTS // coefficients.size)
-    packed, total = sum_chunks(moments, points, max(chunk_size, 384))
+    packed, total = sum_chunks(raw_moments, points, max(chunk_size, 384))
     position = np.zeros((dimension + 1, dimension + 1), int)
     position[left, right] = position[right, left] = np.arange(len(left))
     raw = packed.T[:, position]

@@ -58,17 +58,20 @@ def sample(key: PRNGKeyArray, model: GMM, n: int) -> tuple[Int[Array, " n"], Flo
     ((10,), (10, 1))
     """
     label_key, noise_key = jax.random.split(key)
-    size, dimension = model.means.shape
-    labels = jax.random.choice(label_key, size, (n,), p=model.weights).astype(jnp.int32)
-    noise = jax.random.normal(noise_key, (n, dimension), model.means.dtype)
+    labels = jax.random.choice(label_key, len(model.means), (n,), p=model.weights).astype(jnp.int32)
+    return labels, draw_points(noise_key, model, labels)
+
+
+def draw_points(key: PRNGKeyArray, model: GMM, labels: Int[Array, " N"]) -> Float[Array, "N D"]:
+    noise = jax.random.normal(key, (len(labels), model.means.shape[1]), model.means.dtype)
     noise, model = jnp.where(pinned(model), 0, noise), unpinned(model)
     if model.covs.ndim < 3:
-        return labels, model.means[labels] + jnp.sqrt(variances(model))[labels] * noise
+        return model.means[labels] + jnp.sqrt(variances(model))[labels] * noise
     roots = jnp.linalg.cholesky(model.covs)
     deviations = map_chunks(
         lambda chunk: (roots[chunk[0]] * chunk[1][:, None]).sum(-1), (labels, noise), _SAMPLE_CHUNK
     )
-    return labels, model.means[labels] + deviations
+    return model.means[labels] + deviations
 
 
 @kernel(model=_model.PINNED_MODEL, x=_model.POSSIBLE_POINT)

@@ -1,9 +1,8 @@
 """Learning mixtures from data."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
@@ -11,8 +10,7 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from probjax._core.arguments import NON_NEGATIVE, count, one_of, some_of
 from probjax._core.batching import update_if
 from probjax._core.kernel import kernel, warn_unless
-from probjax._numerics.em import Algorithm, Fit, run_em
-from probjax._numerics.gaussian import outer
+from probjax._numerics.em import ADVICE, Algorithm, Fit, best_start, run_em
 from probjax.gmm import _model
 from probjax.gmm._expectation import expect
 from probjax.gmm._maximization import (
@@ -23,17 +21,13 @@ from probjax.gmm._maximization import (
     maximize,
     with_covariance,
 )
-from probjax.gmm._model import GMM, Points, Statistics, overall_moments, variances
+from probjax.gmm._model import GMM, Points, Statistics, overall_moments, scales, variances
 from probjax.gmm._scores import is_complete
 from probjax.gmm._starts import from_partition, k_means
 
 _MAX_ITERS = 1000
 _TOL = 1e-6
-# Restarts are compared after a short run; only the best is then taken to `tol`.
-_TRIAL_ITERS = 50
-_TRIAL_TOL = 2e-4
 
-_ADVICE = "raise max_iters or tol"
 _COVARIANCE = one_of(*COVARIANCE_TYPES)
 _TRAINING = {
     "x": _model.TRAINING_POINTS,
@@ -89,7 +83,7 @@ def m_step(
     return maximize(model, stats, jnp.asarray(ridge), constraints, model)
 
 
-@kernel(_ADVICE, model=_model.MODEL, labels=_model.LABELS, learn=some_of(*FIELDS), **_TRAINING)
+@kernel(ADVICE, model=_model.MODEL, labels=_model.LABELS, learn=some_of(*FIELDS), **_TRAINING)
 def em(
     model: GMM,
     x: Float[Array, "N D"],
@@ -129,7 +123,7 @@ def em(
     return result
 
 
-@kernel(_ADVICE, num_components=count(1), restarts=count(1), **_TRAINING)
+@kernel(ADVICE, num_components=count(1), restarts=count(1), **_TRAINING)
 def fit(
     key: PRNGKeyArray,
     x: Float[Array, "N D"],
@@ -147,6 +141,7 @@ def fit(
 
     The other options are as in `em`. `history` and `num_iters` describe the final run.
 
+    >>> import jax
     >>> result = fit(jax.random.key(0), [0, 2, 19, 21], 2)
     >>> sorted(result.model.means.round(3).tolist())
     [[1.0], [20.0]]
@@ -154,16 +149,15 @@ def fit(
     points, constraints = Points(x, weights), Constraints(covariance)
     fixed_points, fixed_ridge = lax.stop_gradient((points, jnp.asarray(ridge)))
 
-    def trial(key: PRNGKeyArray) -> tuple[GMM, Array]:
+    def start(key: PRNGKeyArray) -> GMM:
         labelled = fixed_points._replace(labels=k_means(key, fixed_points, num_components))
-        model = from_partition(labelled, num_components, covariance, fixed_ridge)
-        result = _em(model, fixed_points, fixed_ridge, constraints, _TRIAL_ITERS, _TRIAL_TOL)
-        return result.model, result.log_likelihood
+        return from_partition(labelled, num_components, covariance, fixed_ridge)
 
-    models, totals = lax.map(trial, jax.random.split(key, restarts))
-    best = jnp.nanargmax(totals)
-    model = jax.tree.map(lambda leaf: leaf[best], models)
-    result = _em(model, points, ridge, constraints, max_iters, tol, progress)
+    def run(model: GMM, data: Any, *options: Any) -> Fit[GMM]:
+        return _em(model, data[0], data[1], constraints, *options)
+
+    model = best_start(key, restarts, start, run, (points, ridge))
+    result = run(model, (points, ridge), max_iters, tol, progress)
     warn_unless(result.converged | (tol == 0))
     return result
 
@@ -228,19 +222,11 @@ def _em(
     gaps = update_if(~complete, lambda: weights @ jnp.isnan(points.x), jnp.zeros_like(units))
     offset = (weights.sum() - gaps) @ jnp.log(units)
     problem = _Problem(points, complete, units, jnp.asarray(ridge), model)
-    algorithm = Algorithm(functools.partial(_step, constraints), _scales)
+    algorithm = Algorithm(functools.partial(_step, constraints), lambda model, _: scales(model))
     result = run_em(algorithm, model, problem, weights.sum(), max_iters, tol, progress)
-    return result.replace(
-        log_likelihood=result.log_likelihood - offset, history=result.history - offset
-    )
+    return result.shifted(-offset)
 
 
 def _step(constraints: Constraints, model: GMM, problem: _Problem) -> tuple[GMM, Array]:
     stats = expect(model, problem.points, problem.complete, problem.units)
     return maximize(model, stats, problem.ridge, constraints, problem.start), stats.log_likelihood
-
-
-def _scales(model: GMM) -> GMM:
-    deviations = jnp.sqrt(variances(model))
-    covs = outer(deviations, full=True) if model.covs.ndim == 3 else model.covs
-    return GMM(jnp.ones_like(model.weights), deviations, covs)

@@ -4,7 +4,6 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
@@ -12,8 +11,8 @@ from jaxtyping import Bool, Float, Int
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, instance_of
 from probjax._core.arrays import as_data, as_floats, as_indices
-from probjax._core.pytree import Model, Pytree
-from probjax._numerics.gaussian import checked_cov
+from probjax._core.pytree import Additive, Model
+from probjax._numerics.gaussian import checked_cov, outer
 from probjax._numerics.linalg import diagonal, symmetrize
 
 
@@ -32,7 +31,7 @@ class GMM(Model):
     covs: Float[Array, "K D D"] | Float[Array, "K D"] | Float[Array, " K"]
 
 
-class Statistics(Pytree):
+class Statistics(Additive):
     """What `e_step` learns from data. Those of one model on several shards add up with `+`.
 
     The moments are taken about the model's means, which keeps them accurate at any offset.
@@ -48,13 +47,6 @@ class Statistics(Pytree):
     sums: Float[Array, "K D"]
     squares: Float[Array, "K D D"] | Float[Array, "K D"]
     log_likelihood: Float[Array, ""]
-
-    def __add__(self, other: "Statistics") -> "Statistics":
-        return jax.tree.map(jnp.add, self, other)
-
-    def __radd__(self, zero: int) -> "Statistics":
-        """Lets the built-in `sum` start from 0."""
-        return jax.tree.map(lambda leaf: zero + leaf, self)
 
 
 class Points(NamedTuple):
@@ -77,6 +69,13 @@ def overall_moments(weights: Array, means: Array, variances: Array) -> tuple[Arr
     anchor = means[weights.argmax()]  # Keeps the mean of a constant column exact.
     mean = anchor + weights @ (means - anchor)
     return mean, weights @ (variances + (means - mean) ** 2)
+
+
+def scales(model: GMM) -> GMM:
+    """The natural size of each entry."""
+    deviations = jnp.sqrt(variances(model))
+    covs = outer(deviations, full=True) if model.covs.ndim == 3 else model.covs
+    return GMM(jnp.ones_like(model.weights), deviations, covs)
 
 
 def num_parameters(model: GMM, covariance: str | None = None) -> Int[Array, ""]:
@@ -117,26 +116,33 @@ def is_possible(x: Array, pins: Bool[Array, " D"], values: Float[Array, " D"]) -
 
 
 def _check_model(name: str, model: GMM, _: Arguments, *, pins: bool = False) -> GMM:
-    weights, means, covs = (jnp.atleast_1d(x) for x in (model.weights, model.means, model.covs))
-    size = len(weights)
-    if weights.ndim != 1 or size == 0:
+    weights = jnp.atleast_1d(model.weights)
+    if weights.ndim != 1 or len(weights) == 0:
         raise checks.shape_error(f"{name}.weights", weights, "[K], with K at least 1")
-    if means.ndim > 2 or len(means) != size or means.size == 0:
-        raise checks.shape_error(f"{name}.means", means, f"[K, D] = ({size}, D)")
-    means = means.reshape(size, -1)
-    full = (size, means.shape[1], means.shape[1])
-    if covs.shape not in (full, full[:2], full[:1]):
-        wanted = f"[K, D, D] = {full}, [K, D] = {full[:2]} or [K] = {full[:1]}"
+    means, covs = checked_components(name, model.means, model.covs, weights.shape, pins=pins)
+    return GMM(checks.normalized(f"{name}.weights", weights), means, covs)
+
+
+def checked_components(
+    name: str, means: Array, covs: Array, sizes: tuple[int, ...], *, pins: bool = False
+) -> tuple[Array, Array]:
+    """The means and covariances of [K] Gaussians, or of [K, M]."""
+    means, covs, axes = jnp.atleast_1d(means), jnp.atleast_1d(covs), "K, M"[: 3 * len(sizes) - 2]
+    if means.ndim > len(sizes) + 1 or means.shape[: len(sizes)] != sizes or means.size == 0:
+        wanted = f"[{axes}, D] = ({', '.join(map(str, sizes))}, D)"
+        raise checks.shape_error(f"{name}.means", means, wanted)
+    means = means.reshape(*sizes, -1)
+    full = (*means.shape, means.shape[-1])
+    if covs.shape not in (full, means.shape, sizes):
+        wanted = f"[{axes}, D, D] = {full}, [{axes}, D] = {means.shape} or [{axes}] = {sizes}"
         raise checks.shape_error(f"{name}.covs", covs, wanted)
-    weights = checks.normalized(f"{name}.weights", weights)
     checks.require_finite(f"{name}.means", means)
-    definite = unpinned(GMM(weights, means, covs)).covs if pins else covs
-    if covs.ndim == 3:
+    definite = unpinned(GMM(jnp.ones(sizes), means, covs)).covs if pins else covs
+    if covs.shape == full:
         checked_cov(f"{name}.covs", definite, singular=False)
-        covs = symmetrize(covs)
-    else:
-        checks.require(f"{name}.covs", "be positive definite and finite", _is_positive, definite)
-    return GMM(weights, means, covs)
+        return means, symmetrize(covs)
+    checks.require(f"{name}.covs", "be positive definite and finite", _is_positive, definite)
+    return means, covs
 
 
 def _check_points(name: str, x: Array, arguments: Arguments) -> Array:

@@ -48,11 +48,15 @@ def is_complete(x: Array) -> Array:
 
 
 def with_scorer(
-    model: GMM, units: Array | float, complete: Array, run: Callable[[Scorer, int], T]
+    model: GMM,
+    units: Array | float,
+    complete: Array,
+    run: Callable[[Scorer, int], T],
+    whiteners: Array | None = None,
 ) -> T:
     """`run(scorer, chunk_size)` with the cheapest scorer for data that is `complete` or not.
 
-    Densities are per `units` of each coordinate.
+    Densities are per `units` of each coordinate. The model's `whiteners` may be at hand already.
     """
     dimension = model.means.shape[1]
     units = jnp.broadcast_to(units, dimension)
@@ -61,7 +65,7 @@ def with_scorer(
         return run(_diagonal_scorer(model, units), points)
     return lax.cond(
         all_in_batch(complete),
-        lambda: run(_complete_scorer(model, units), points),
+        lambda: run(_complete_scorer(model, units, whiteners), points),
         lambda: run(_gap_scorer(model, units), max(16, points // dimension)),
     )
 
@@ -72,12 +76,16 @@ def scorer_with_gaps(model: GMM) -> Scorer:
     return scorer(model, jnp.ones_like(model.means[0]))
 
 
+def whiteners_of(model: GMM) -> Array | None:
+    return gaussian.whitener(model.covs) if model.covs.ndim == 3 else None
+
+
 def log_determinants(whiteners: Float[Array, "K D D"], units: Array | float) -> Float[Array, "K 1"]:
     return -2 * jnp.log(diagonal(whiteners) * units).sum(-1, keepdims=True)
 
 
-def _complete_scorer(model: GMM, units: Array) -> Scorer:
-    whiteners = gaussian.whitener(model.covs)
+def _complete_scorer(model: GMM, units: Array, whiteners: Array | None) -> Scorer:
+    whiteners = gaussian.whitener(model.covs) if whiteners is None else whiteners
     determinants = log_determinants(whiteners, units)
 
     def score(x: Array) -> Scores:

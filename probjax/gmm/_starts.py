@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from probjax._numerics.gaussian import weighted_moments
-from probjax._numerics.linalg import inner, smallest_variance
+from probjax._numerics.gaussian import column_moments, weighted_moments
+from probjax._numerics.linalg import inner
 from probjax._numerics.scan import map_chunks, sum_chunks
 from probjax.gmm._maximization import Constraints, maximize
 from probjax.gmm._model import GMM, Points, Statistics
@@ -39,12 +39,8 @@ def from_partition(points: Points, size: int, covariance: str, ridge: Array) -> 
 
 
 def _column_moments(points: Points) -> tuple[Float[Array, " D"], Float[Array, " D"]]:
-    """The mean and the variance, made positive, of what is seen in each column."""
-    pooled = points._replace(labels=None)
-    anchor = lax.stop_gradient(jnp.nanmax(points.x, axis=0))  # Exact for a constant column.
-    mean = _class_means(pooled, anchor[None])
-    variance = _class_moment(pooled, mean, 2)
-    return mean[0], jnp.maximum(variance[0], smallest_variance(mean.dtype))
+    weights = jnp.ones_like(points.x[:, 0]) if points.weights is None else points.weights
+    return column_moments(points.x, weights)
 
 
 def k_means(key: PRNGKeyArray, points: Points, size: int) -> Int[Array, " N"]:
@@ -93,19 +89,16 @@ def _distances(x: Float[Array, "D N"], centres: Float[Array, "K D"]) -> Float[Ar
 
 def _class_means(points: Points, guesses: Float[Array, "K D"]) -> Float[Array, "K D"]:
     """The mean of what is seen of each class, or the guess where nothing is."""
-    return guesses + _class_moment(points, guesses, 1)
 
-
-def _class_moment(points: Points, centres: Float[Array, "K D"], power: int) -> Float[Array, "K D"]:
     def sums(chunk: Points, is_new: Array) -> tuple[Array, Array]:
-        members, x = _memberships(chunk, is_new, len(centres)), columns(chunk.x)
-        deviations = _zero_gaps(x - centres[..., None])
-        return (members[:, None] * deviations**power).sum(-1), inner(
+        members, x = _memberships(chunk, is_new, len(guesses)), columns(chunk.x)
+        deviations = _zero_gaps(x - guesses[..., None])
+        return (members[:, None] * deviations).sum(-1), inner(
             members, (~jnp.isnan(x)).astype(x.dtype)
         )
 
-    totals, counts = sum_chunks(sums, points, chunk_size(centres.size))
-    return totals / jnp.where(counts > 0, counts, 1)
+    totals, counts = sum_chunks(sums, points, chunk_size(guesses.size))
+    return guesses + totals / jnp.where(counts > 0, counts, 1)
 
 
 def _memberships(chunk: Points, is_new: Array, size: int) -> Float[Array, "K N"]:

@@ -1,16 +1,42 @@
-"""Linear dynamical systems with Gaussian noise: Kalman filtering and sampling."""
+"""Linear dynamical systems with Gaussian noise: Kalman filtering, smoothing and learning."""
 
-from probjax.lds._inference import filter, initial_belief, log_likelihood, predict, sample, update
-from probjax.lds._model import LDS, Belief, Filtered
+from probjax.lds._continuous import discretize
+from probjax.lds._expectation import Statistics
+from probjax.lds._inference import (
+    filter,
+    forecast,
+    initial_belief,
+    log_likelihood,
+    predict,
+    smooth,
+    update,
+)
+from probjax.lds._learning import e_step, em, fit, m_step
+from probjax.lds._model import LDS, Belief, Filtered, Forecast, Smoothed
+from probjax.lds._sampling import sample, sample_posterior
+from probjax.lds._steady import SteadyState, steady_state
 
 __all__ = [
     "LDS",
     "Belief",
     "Filtered",
+    "Forecast",
+    "Smoothed",
+    "Statistics",
+    "SteadyState",
+    "discretize",
+    "e_step",
+    "em",
     "filter",
+    "fit",
+    "forecast",
     "initial_belief",
     "log_likelihood",
+    "m_step",
     "predict",
     "sample",
+    "sample_posterior",
+    "smooth",
+    "steady_state",
     "update",
 ]

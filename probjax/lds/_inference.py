@@ -1,28 +1,26 @@
-"""Filtering, in one call or step by step, and sampling."""
-
-from typing import Any
+"""Filtering and smoothing, in one call or step by step, and forecasts."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from probjax._core.arguments import count
 from probjax._core.kernel import kernel
 from probjax._numerics.fixed_point import known_value
-from probjax._numerics.linalg import diagonal, gram, matvec
+from probjax._numerics.linalg import diagonal, gram, matmul, symmetrize
 from probjax._numerics.roots import psd_root, triangular_root
-from probjax._numerics.scan import scan, split_varying
 from probjax.lds import _model
-from probjax.lds._model import LDS, Belief, Filtered, over_steps
-from probjax.lds._recursion import Series
+from probjax.lds._backward import Request
+from probjax.lds._gradient import likelihood
+from probjax.lds._model import LDS, Belief, Filtered, Forecast, Smoothed, over_steps
+from probjax.lds._series import Series, as_series, drifts, expected_readings, prior
+from probjax.lds._smoother import run_smoother
 from probjax.lds._step import Mean, propagate, propagate_mean
 from probjax.lds._tangents import run_filter
 
-_SERIES = {"model": _model.MODEL, "observations": _model.OBSERVATIONS, "controls": _model.CONTROLS}
 
-
-@kernel(**_SERIES)
+@kernel(**_model.SERIES)
 def filter(
     model: LDS, observations: Float[Array, "T m"], controls: Float[Array, "T k"] | None = None
 ) -> Filtered:
@@ -34,10 +32,26 @@ def filter(
     >>> track.means[:, 0].round(3).tolist()
     [1.0, 1.0, 2.0]
     """
-    return _filter(model, _prior(model), observations, controls)
+    return _filter(as_series(model, observations, controls))
 
 
-@kernel(**_SERIES)
+@kernel(**_model.SERIES)
+def smooth(
+    model: LDS, observations: Float[Array, "T m"], controls: Float[Array, "T k"] | None = None
+) -> Smoothed:
+    """The Kalman smoother: p(s[t] | y[0], ..., y[T-1]) for every t, and the log-likelihood.
+
+    >>> track = smooth(LDS(0, 1, 1, 0, 1, 1), [2, float("nan"), 4])
+    >>> track.means[:, 0].round(3).tolist()
+    [2.0, 2.0, 2.0]
+    """
+    series = as_series(model, observations, controls)
+    result, total = run_smoother(series, Request(frozenset({"means", "covs"})))
+    total = likelihood(series, lax.stop_gradient(total))
+    return Smoothed(result.each["means"], result.each["covs"], total)
+
+
+@kernel(**_model.SERIES)
 def log_likelihood(
     model: LDS, observations: Float[Array, "T m"], controls: Float[Array, "T k"] | None = None
 ) -> Float[Array, ""]:
@@ -46,7 +60,7 @@ def log_likelihood(
     >>> round(log_likelihood(LDS(0, 0.5, 1, 0, 1, 0.5), [0]).item(), 4)
     -0.9189
     """
-    return run_filter(_series(model, _prior(model), observations, controls), ()).log_likelihood
+    return likelihood(as_series(model, observations, controls), None)
 
 
 @kernel(model=_model.MODEL)
@@ -56,7 +70,7 @@ def initial_belief(model: LDS) -> Belief:
     >>> initial_belief(LDS(3, 1, 1, 0, 1, 1)).mean.tolist()
     [3.0]
     """
-    return _prior(model)
+    return prior(model)
 
 
 @kernel(model=_model.CONSTANT_MODEL, belief=_model.BELIEF, observation=_model.OBSERVATION)
@@ -68,7 +82,7 @@ def update(model: LDS, belief: Belief, observation: Float[Array, " m"]) -> Belie
     >>> update(LDS(0, 1, 1, 0, 1, 1), (0, 1), 2).mean.tolist()
     [1.0]
     """
-    return _filter(model, _refreshed(belief), observation[None], None).last
+    return _filter(as_series(model, observation[None], None, _refreshed(belief))).last
 
 
 @kernel(model=_model.CONSTANT_MODEL, belief=_model.BELIEF, control=_model.CONTROL)
@@ -80,74 +94,47 @@ def predict(model: LDS, belief: Belief, control: Float[Array, " k"] | None = Non
     """
     belief, fixed = _refreshed(belief), lax.stop_gradient(model)
     mean = propagate_mean(
-        Mean(belief.mean, belief.remainder), model.transition, _drifts(model, control)
+        Mean(belief.mean, belief.remainder), model.transition, drifts(model, control)
     )
     root = propagate(belief.root, fixed.transition, psd_root(fixed.transition_cov))
     cov = known_value(_next_cov, gram(root), (model.transition, belief.cov, model.transition_cov))
     return Belief(mean.value, cov, root, lax.stop_gradient(mean.remainder))
 
 
-@kernel(model=_model.MODEL, num_steps=count(1), controls=_model.CONTROLS)
-def sample(
-    key: PRNGKeyArray, model: LDS, num_steps: int, controls: Float[Array, "T k"] | None = None
-) -> tuple[Float[Array, "T n"], Float[Array, "T m"]]:
-    """Draw a sequence of states, and an observation of each.
+@kernel(model=_model.MODEL, belief=_model.BELIEF, num_steps=count(1), controls=_model.CONTROLS)
+def forecast(
+    model: LDS, belief: Belief, num_steps: int, controls: Float[Array, "T k"] | None = None
+) -> Forecast:
+    """The beliefs in the `num_steps` states after that of `belief`, and in their observations.
 
-    >>> states, observations = sample(jax.random.key(0), LDS(0, 1, 1, 0.1, 1, 1), 50)
-    >>> states.shape, observations.shape
-    ((50, 1), (50, 1))
+    Entry t of the controls and of time-varying fields leads to, or reads, entry t of the result.
+
+    >>> ahead = forecast(LDS(0, 1, 2, 1, 1, 3), (1, 0), 2)
+    >>> ahead.means[:, 0].tolist(), ahead.observation_covs[:, 0, 0].round(3).tolist()
+    ([2.0, 4.0], [4.0, 8.0])
     """
-    model = over_steps(model, num_steps)
-    start_key, move_key, sensor_key = jax.random.split(key, 3)
-    start = model.initial_mean + _noise(start_key, model.initial_cov, 1)[0]
-    pushes, drifts = _noise(move_key, model.transition_cov, num_steps), _drifts(model, controls)
-    varying, merge = split_varying(model.transition, 2)
-
-    def step(state: Array, inputs: Any) -> tuple[Array, Array]:
-        return matvec(merge(inputs[0]), state) + inputs[1], state
-
-    states = scan(step, start, (varying, pushes if drifts is None else pushes + drifts))
-    readings = matvec(model.emission, states) + _noise(sensor_key, model.emission_cov, num_steps)
-    return states, readings if model.emission_offset is None else readings + model.emission_offset
-
-
-def _filter(model: LDS, start: Belief, observations: Array, controls: Array | None) -> Filtered:
-    steps, total, remainder, root = run_filter(
-        _series(model, start, observations, controls), ("means", "covs")
+    model = over_steps(model, num_steps, last_move=True)
+    n, dtype = len(belief.mean), belief.mean.dtype
+    blind = model.replace(
+        emission=jnp.zeros((1, n), dtype),
+        emission_cov=jnp.ones((1, 1), dtype),
+        emission_offset=None,
     )
+    nothing = jnp.full((num_steps + 1, 1), jnp.nan, dtype)
+    controls = None if controls is None else jnp.pad(controls, ((0, 1), (0, 0)))
+    series = as_series(blind, nothing, controls, _refreshed(belief))
+    steps = run_filter(series, ("means", "covs")).steps
+    means, covs = steps.means[1:], steps.covs[1:]
+    spreads = matmul(matmul(model.emission, covs), model.emission.mT) + model.emission_cov
+    return Forecast(means, covs, expected_readings(model, means), symmetrize(spreads))
+
+
+def _filter(series: Series) -> Filtered:
+    steps, _, total, remainder, root = run_filter(series, ("means", "covs"))
     last = Belief(
         steps.means[-1], steps.covs[-1], triangular_root(lax.stop_gradient(root)), remainder
     )
-    return Filtered(steps.means, steps.covs, total, last)
-
-
-def _series(model: LDS, start: Belief, observations: Array, controls: Array | None) -> Series:
-    model = over_steps(model, len(observations))
-    drifts = _drifts(model, controls)
-    return Series(
-        start.mean,
-        start.remainder,
-        start.cov,
-        start.root,
-        model.transition,
-        model.transition_cov,
-        model.emission,
-        model.emission_cov,
-        observations if model.emission_offset is None else observations - model.emission_offset,
-        None if drifts is None else jnp.broadcast_to(drifts, (len(observations), len(start.mean))),
-    )
-
-
-def _drifts(model: LDS, controls: Array | None) -> Array | None:
-    if controls is None or model.control is None:
-        return model.transition_offset
-    pushes = matvec(model.control, controls)
-    return pushes if model.transition_offset is None else pushes + model.transition_offset
-
-
-def _prior(model: LDS) -> Belief:
-    root = psd_root(lax.stop_gradient(model.initial_cov))
-    return Belief(model.initial_mean, model.initial_cov, root)
+    return Filtered(steps.means, steps.covs, likelihood(series, lax.stop_gradient(total)), last)
 
 
 def _refreshed(belief: Belief) -> Belief:
@@ -164,7 +151,3 @@ def _refreshed(belief: Belief) -> Belief:
 def _next_cov(terms: tuple[Array, Array, Array]) -> Array:
     transition, cov, transition_cov = terms
     return transition @ cov @ transition.T + transition_cov
-
-
-def _noise(key: PRNGKeyArray, cov: Array, num_steps: int) -> Array:
-    return matvec(psd_root(cov).mT, jax.random.normal(key, (num_steps, cov.shape[-1]), cov.dtype))

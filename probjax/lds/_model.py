@@ -11,6 +11,7 @@ from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, instance_of
 from probjax._core.arrays import as_data, as_floats
 from probjax._core.pytree import Model, Pytree
+from probjax._core.sequences import BATCH, as_batch, without_padding
 from probjax._numerics.gaussian import checked_cov
 
 
@@ -72,6 +73,23 @@ class Filtered(Pytree):
     last: Belief
 
 
+class Smoothed(Pytree):
+    """The belief in each state given all the observations."""
+
+    means: Float[Array, "T n"]
+    covs: Float[Array, "T n n"]
+    log_likelihood: Float[Array, ""]
+
+
+class Forecast(Pytree):
+    """The beliefs in future states, and in their observations."""
+
+    means: Float[Array, "T n"]
+    covs: Float[Array, "T n n"]
+    observation_means: Float[Array, "T m"]
+    observation_covs: Float[Array, "T m m"]
+
+
 # The axes of the fields that may vary with time. Those of the transition need no last entry.
 _TRANSITION_AXES = {
     "transition": "nn",
@@ -88,23 +106,16 @@ def varying_fields(model: LDS) -> dict[str, Array]:
     return {k: v for k, v in fields.items() if v is not None and v.ndim > len(_AXES[k])}
 
 
-def over_steps(model: LDS, num_steps: int) -> LDS:
-    """`model`, with exactly `num_steps` entries on every time axis."""
+def over_steps(model: LDS, num_steps: int, *, last_move: bool = False) -> LDS:
+    """`model`, with exactly `num_steps` entries on every time axis. The entry for the last move
+    may be left out, unless that move is made."""
+    spare = () if last_move else _TRANSITION_AXES
     return model.replace(
         **{
-            name: _over_steps(f"model.{name}", array, num_steps, name in _TRANSITION_AXES)
+            name: checks.over_steps(f"model.{name}", array, num_steps, 0 if name in spare else None)
             for name, array in varying_fields(model).items()
         }
     )
-
-
-def _over_steps(name: str, array: Array, num_steps: int, last_unused: bool) -> Array:
-    if last_unused and len(array) == num_steps - 1:
-        return jnp.concatenate([array, jnp.zeros((1, *array.shape[1:]), array.dtype)])
-    if len(array) != num_steps:
-        wanted = f"{(num_steps, *array.shape[1:])}, with an entry for each of {num_steps} steps"
-        raise checks.shape_error(name, array, wanted)
-    return array
 
 
 def _check_model(name: str, model: LDS, _: Arguments) -> LDS:
@@ -112,7 +123,7 @@ def _check_model(name: str, model: LDS, _: Arguments) -> LDS:
     if mean.ndim != 1 or mean.size == 0:
         raise checks.shape_error(f"{name}.initial_mean", mean, "[n]")
     sizes = {"n": len(mean), "m": 1, "k": 1}
-    if model.emission.ndim >= 2:
+    if not callable(model.emission) and model.emission.ndim >= 2:
         sizes["m"] = max(model.emission.shape[-2], 1)
     if model.control is not None and model.control.ndim >= 2:
         sizes["k"] = model.control.shape[-1]
@@ -122,6 +133,8 @@ def _check_model(name: str, model: LDS, _: Arguments) -> LDS:
         array, shape = getattr(model, field), tuple(sizes[axis] for axis in axes)
         if array is None:
             continue
+        if callable(array):
+            raise ValueError(f"{name}.{field} is a function: use probjax.nonlinear for this model")
         if field in _AXES and jnp.ndim(array) == len(axes) + 1:
             axes, shape = "T" + axes, (len(array), *shape)
         elif len(axes) == 2 and 1 in shape and jnp.shape(array) == (max(shape),):
@@ -155,21 +168,47 @@ def _check_observation(name: str, observation: Array, arguments: Arguments) -> A
     return checks.with_shape(name, observation, "m", arguments["model"].emission.shape[:1])
 
 
-def _control_size(name: str, controls: Array, model: LDS) -> int:
+def _control_size(name: str, model: LDS) -> int:
     if model.control is None:
         raise ValueError(f"{name} was given, but model.control is None")
-    checks.require_finite(name, controls)
     return model.control.shape[-1]
 
 
 def _check_controls(name: str, controls: Array, arguments: Arguments) -> Array:
-    rows = checks.as_rows(name, controls, "T, k", _control_size(name, controls, arguments["model"]))
+    rows = checks.as_rows(name, controls, "T, k", _control_size(name, arguments["model"]))
+    checks.require_finite(name, controls)
     num_steps = arguments.get("num_steps") or len(arguments["observations"])
-    return _over_steps(name, rows, num_steps, last_unused=True)
+    return checks.over_steps(name, rows, num_steps, None if "belief" in arguments else 0)
+
+
+def _check_sequences(name: str, observations: Array, arguments: Arguments) -> Array:
+    batch = as_batch(name, observations, arguments["lengths"], step_rank=1)
+    batch = batch[..., None] if batch.ndim == 2 else batch
+    m = arguments["model"].emission.shape[-2] if "model" in arguments else batch.shape[-1]
+    if batch.shape[2:] != (m,):
+        raise checks.shape_error(name, observations, f"[T, m] or [B, T, m] with m = {m}")
+    checks.require_no_infinity(name, batch.reshape(observations.shape))
+    return batch
+
+
+def _check_batch_controls(name: str, controls: Array, arguments: Arguments) -> Array:
+    (number, length, _), lengths = arguments["observations"].shape, arguments["lengths"]
+    batch = controls if controls.ndim == 3 or lengths is not None else controls[None]
+    batch = batch[..., None] if batch.ndim == 2 else batch
+    model = arguments.get("model")
+    size = batch.shape[-1] if model is None else _control_size(name, model)
+    if batch.shape not in ((number, length, size), (number, length - 1, size)):
+        wanted = f"[B, T, k] = {(number, length, size)}, or [T, k] for one sequence"
+        raise checks.shape_error(name, controls, wanted)
+    if lengths is not None:
+        batch = without_padding(batch, lengths - 1, 0)
+    checks.require_finite(name, batch.reshape(controls.shape))
+    return jnp.pad(batch, ((0, 0), (0, length - batch.shape[1]), (0, 0)))
 
 
 def _check_control(name: str, control: Array, arguments: Arguments) -> Array:
-    size = _control_size(name, control, arguments["model"])
+    size = _control_size(name, arguments["model"])
+    checks.require_finite(name, control)
     return checks.with_shape(name, control, "k", (size,))
 
 
@@ -196,3 +235,8 @@ OBSERVATION = Argument(as_floats, _check_observation)
 CONTROLS = Argument(as_floats, _check_controls)
 CONTROL = Argument(as_floats, _check_control)
 BELIEF = Argument(_convert_belief, _check_belief)
+SERIES = {"model": MODEL, "observations": OBSERVATIONS, "controls": CONTROLS}
+SEQUENCES = BATCH | {
+    "observations": OBSERVATIONS._replace(check=_check_sequences),
+    "controls": CONTROLS._replace(check=_check_batch_controls),
+}

@@ -1,18 +1,20 @@
 """The forward pass of the Kalman filter, in blocks of steps. `_tangents` differentiates it."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from probjax._core.batching import all_in_batch, update_if
-from probjax._numerics.compensated import corrected, two_sum
+from probjax._core.batching import all_in_batch, select, update_if
+from probjax._numerics.compensated import accumulate, corrected
 from probjax._numerics.gaussian import log_density
 from probjax._numerics.linalg import gram, matmul, matvec
 from probjax._numerics.roots import psd_root
-from probjax._numerics.scan import block_length, scan_blocks, scan_some, split_varying
+from probjax._numerics.scan import Blocks, block_length, scan_blocks, scan_some, split_varying
+from probjax.lds._series import Series
 from probjax.lds._step import (
     Gain,
     Mean,
@@ -24,31 +26,12 @@ from probjax.lds._step import (
     propagate_mean,
 )
 
+T = TypeVar("T")
+
 # The root has settled when it stays within this many roundings for this many steps. A drift
 # any slower than that is below one rounding a step, which the recursion itself cannot follow.
-_SETTLED_ROUNDINGS = 16
+SETTLED_ROUNDINGS = 16
 _SETTLED_STEPS = 32
-
-
-class Series(NamedTuple):
-    """A filtering problem with its offsets folded in. The four matrices may have a time axis.
-
-    Attributes:
-        remainder, root: as in `Belief`. Derivatives go through `mean` and `cov` alone.
-        readings: the observations less the emission offset, NaN where missing.
-        drifts: what controls and offsets add to the next state, if anything.
-    """
-
-    mean: Float[Array, " n"]
-    remainder: Float[Array, " n"]
-    cov: Float[Array, "n n"]
-    root: Float[Array, "n n"]
-    transition: Float[Array, "*T n n"]
-    transition_cov: Float[Array, "*T n n"]
-    emission: Float[Array, "*T m n"]
-    emission_cov: Float[Array, "*T m m"]
-    readings: Float[Array, "T m"]
-    drifts: Float[Array, "T n"] | None
 
 
 class Steps(NamedTuple):
@@ -59,6 +42,7 @@ class Steps(NamedTuple):
         gains: the Kalman gains, zero for missing sensors.
         precisions: the inverse covariances of the innovations, likewise.
         scores: the precisions times the innovations.
+        terms: the log density of each step's readings, given the earlier ones.
     """
 
     means: Any = None
@@ -66,16 +50,20 @@ class Steps(NamedTuple):
     gains: Any = None
     precisions: Any = None
     scores: Any = None
+    terms: Any = None
 
 
 class Pass(NamedTuple):
+    """`reused` marks the steps that took their gain from an earlier one."""
+
     steps: Steps
+    reused: Bool[Array, " T"]
     log_likelihood: Float[Array, ""]
     last_remainder: Float[Array, " n"]
     last_root: Float[Array, "n+m n"]
 
 
-class _Matrices(NamedTuple):
+class Matrices(NamedTuple):
     sensors: Sensors
     transition: Array
     noise_root: Array
@@ -87,8 +75,25 @@ class _Spread(NamedTuple):
     root: Array  # predicted for the next step
     filtered_root: Array
     gain: Gain
-    seen: Array
+    pattern: Array  # the sensors seen and, last, whether there is a cut
     settled: Array
+
+
+def split_matrices(series: Series) -> tuple[list[Array], Callable[[list[Array]], Matrices]]:
+    """The `Matrices` of a series, as by `split_varying`."""
+    sensors = prepare_sensors(series.emission, series.emission_cov)
+    matrices = Matrices(sensors, series.transition, psd_root(series.transition_cov))
+    return split_varying(matrices, ((2, 2, 1), 2, 2))
+
+
+def blocks_of(series: Series) -> Blocks:
+    (length, m), n = series.readings.shape, len(series.mean)
+    step_bytes = n * (n + m) * series.mean.dtype.itemsize
+    return Blocks(length, block_length(length, step_bytes, length // 16))
+
+
+def restart_if(cut: Array | None, start: T, otherwise: T) -> T:
+    return otherwise if cut is None else select(cut, start, otherwise)
 
 
 def forward(series: Series, wanted: tuple[str, ...], complete: bool) -> Pass:
@@ -97,96 +102,104 @@ def forward(series: Series, wanted: tuple[str, ...], complete: bool) -> Pass:
     Once the root of a constant model has settled, and for as long as the same sensors are seen,
     whole blocks reuse the last gain and only the mean recurs.
     """
-    (length, m), n, dtype = series.readings.shape, len(series.mean), series.mean.dtype
-    sensors = prepare_sensors(series.emission, series.emission_cov)
-    matrices = _Matrices(sensors, series.transition, psd_root(series.transition_cov))
-    varying, merge = split_varying(matrices, ((2, 2, 1), 2, 2))
-    size = block_length(length, n * (n + m) * dtype.itemsize, length // 16)
+    m, n, dtype = series.readings.shape[1], len(series.mean), series.mean.dtype
+    varying, merge = split_matrices(series)
+    length, size = blocks_of(series)
     can_settle = not varying and length > size
+    prior = Mean(series.mean, series.remainder)
 
-    def block(state: tuple[_Spread, Any, Any], inputs: Any, count: Array) -> tuple[Any, Steps]:
-        spread, (mean, _), (total, error) = state
-        varying, readings, drifts = inputs
+    def block(state: tuple[_Spread, Any, Any], inputs: Any, count: Array) -> tuple[Any, Any]:
+        spread, (mean, _), total = state
+        varying, readings, drifts, cuts = inputs
         seen = jnp.ones((size, m), bool) if complete else ~jnp.isnan(readings)
+        patterns = seen if cuts is None else jnp.column_stack([seen, cuts])
 
         def finish(spread: _Spread, roots: Array, gains: Gain) -> tuple[Any, Steps]:
             known, model = jnp.where(seen, readings, 0), merge(varying)
-            ends, (means, parts) = _track_mean(mean, model, gains, known, drifts, count)
-            terms = _log_densities(model.sensors, gains, parts, known, means, seen)
-            new_total, new_error = two_sum(
-                total, jnp.where(jnp.arange(size) < count, terms, 0).sum()
+            ends, (means, parts) = _track_mean(
+                mean, prior, model, gains, (known, drifts, cuts), count
             )
-            steps = _collect(wanted, means, roots, gains, parts)
-            return (spread, ends, (new_total, error + new_error)), steps
+            terms = log_densities(model.sensors, gains, parts, known, means, seen)
+            new_total = accumulate(total, jnp.where(jnp.arange(size) < count, terms, 0).sum())
+            return (spread, ends, new_total), collect_steps(
+                wanted, means, roots, gains, parts, terms
+            )
 
         def recur() -> tuple[Any, Steps]:
-            return finish(*_track_spread(spread.root, merge, varying, seen, count))
+            return finish(*_track_spread(spread.root, series.root, merge, varying, patterns, count))
 
         def reuse() -> tuple[Any, Steps]:
             return finish(spread, spread.filtered_root, spread.gain)
 
-        if not can_settle:
-            return recur()
-        return lax.cond(all_in_batch(spread.settled & (seen == spread.seen).all()), reuse, recur)
+        reused = can_settle and all_in_batch(spread.settled & (patterns == spread.pattern).all())
+        state, steps = lax.cond(reused, reuse, recur) if can_settle else recur()
+        return state, (steps, jnp.full(size, reused))
 
     gain = Gain(jnp.zeros((m, m), dtype), jnp.zeros(m, dtype), jnp.zeros((n, m), dtype))
-    no, zero = jnp.array(False), jnp.zeros((), dtype)
-    spread = _Spread(series.root, jnp.zeros((n + m, n), dtype), gain, jnp.zeros(m, bool), no)
-    mean = Mean(series.mean, series.remainder)
-    (spread, (_, last), sums), steps = scan_blocks(
-        block, (spread, (mean, mean), (zero, zero)), (varying, series.readings, series.drifts), size
+    pattern, zero = jnp.zeros(m + (series.cuts is not None), bool), jnp.zeros((), dtype)
+    spread = _Spread(series.root, jnp.zeros((n + m, n), dtype), gain, pattern, jnp.array(False))
+    inputs = varying, series.readings, series.drifts, series.cuts
+    (spread, (_, last), total), (steps, reused) = scan_blocks(
+        block, (spread, (prior, prior), (zero, zero)), inputs, size
     )
-    return Pass(steps, corrected(*sums), last.remainder, spread.filtered_root)
+    return Pass(steps, reused, corrected(*total), last.remainder, spread.filtered_root)
+
+
+def recent(xs: T, start: Array) -> tuple[T, int]:
+    """Enough steps of a block, from `start` on, to tell whether it has settled, and how many."""
+    window = min(_SETTLED_STEPS, len(jax.tree.leaves(xs)[0]))
+    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, window), xs), window
 
 
 def _track_spread(
-    root: Array, merge: Any, varying: list[Array], seen: Array, count: Array
+    root: Array, prior: Array, merge: Any, varying: list[Array], patterns: Array, count: Array
 ) -> tuple[_Spread, Array, Gain]:
     """One block's filtered roots and gains."""
 
     def step(root: Array, inputs: Any) -> tuple[Array, Any]:
-        model = merge(inputs[0])
-        filtered, gain = condition(root, model.sensors, inputs[1])
-        return propagate(filtered, model.transition, model.noise_root), (filtered, gain)
+        model, pattern = merge(inputs[0]), inputs[1]
+        m = len(model.sensors.matrix)
+        filtered, gain = condition(root, model.sensors, pattern[:m])
+        root = propagate(filtered, model.transition, model.noise_root)
+        return restart_if(pattern[m] if len(pattern) > m else None, prior, root), (filtered, gain)
 
-    root, (roots, gains) = scan_some(step, root, (varying, seen), count)
-    window = min(_SETTLED_STEPS, len(seen))
-    recent = [
-        lax.dynamic_slice_in_dim(x, jnp.maximum(count - window, 0), window)
-        for x in (seen, roots, gains.variances)
-    ]
-    filtered, gain, last_seen = jax.tree.map(lambda x: x[count - 1], (roots, gains, seen))
-    settled = (count >= window) & _has_settled(*recent)
-    return _Spread(root, filtered, gain, last_seen, settled), roots, gains
+    root, (roots, gains) = scan_some(step, root, (varying, patterns), count)
+    last, window = recent(
+        (patterns, roots, gains.variances), jnp.maximum(count - _SETTLED_STEPS, 0)
+    )
+    filtered, gain, pattern = jax.tree.map(lambda x: x[count - 1], (roots, gains, patterns))
+    settled = (count >= window) & _has_settled(*last)
+    return _Spread(root, filtered, gain, pattern, settled), roots, gains
 
 
-def _has_settled(seen: Array, roots: Array, variances: Array) -> Array:
+def _has_settled(patterns: Array, roots: Array, variances: Array) -> Array:
     """Each entry is judged on the scale of its own variable, so units play no part."""
-    slack = _SETTLED_ROUNDINGS * jnp.finfo(roots.dtype).eps
+    slack = SETTLED_ROUNDINGS * jnp.finfo(roots.dtype).eps
     deviations = jnp.sqrt((roots[-1] ** 2).sum(0))
     same_roots = (jnp.abs(roots - roots[-1]) <= slack * deviations).all()
     same_variances = (jnp.abs(variances - variances[-1]) <= 2 * slack * variances[-1]).all()
-    return (seen == seen[-1]).all() & same_roots & same_variances
+    return (patterns == patterns[-1]).all() & same_roots & same_variances
 
 
 def _track_mean(
-    mean: Mean, model: _Matrices, gains: Gain, readings: Array, drifts: Array | None, count: Array
+    mean: Mean, prior: Mean, model: Matrices, gains: Gain, data: Any, count: Array
 ) -> tuple[tuple[Mean, Mean], tuple[Array, Array]]:
     """The next predicted and last filtered mean, and the block's means and unmixed innovations."""
     matrices = model.sensors.matrix, gains.unmix, gains.responses, model.transition
     varying, merge = split_varying(matrices, (2, 2, 2, 2))
 
     def step(means: tuple[Mean, Mean], inputs: Any) -> tuple[tuple[Mean, Mean], Any]:
-        varying, reading, drift = inputs
+        varying, (reading, drift, cut) = inputs
         emission, unmix, responses, transition = merge(varying)
         parts = matvec(unmix, reading - matvec(emission, means[0].value))
         filtered = condition_mean(means[0], responses, parts)
-        return (propagate_mean(filtered, transition, drift), filtered), (filtered.value, parts)
+        predicted = restart_if(cut, prior, propagate_mean(filtered, transition, drift))
+        return (predicted, filtered), (filtered.value, parts)
 
-    return scan_some(step, (mean, mean), (varying, readings, drifts), count)
+    return scan_some(step, (mean, mean), (varying, data), count)
 
 
-def _log_densities(
+def log_densities(
     sensors: Sensors, gains: Gain, parts: Array, readings: Array, means: Array, seen: Array
 ) -> Float[Array, " T"]:
     informative = gains.variances != 0  # True of NaN, so that an overflow shows.
@@ -203,8 +216,8 @@ def _log_densities(
     return update_if(sensors.exact.any(), rule_out_contradictions, terms)
 
 
-def _collect(
-    wanted: tuple[str, ...], means: Array, roots: Array, gains: Gain, parts: Array
+def collect_steps(
+    wanted: tuple[str, ...], means: Array, roots: Array, gains: Gain, parts: Array, terms: Array
 ) -> Steps:
     scales = jnp.where(gains.variances > 0, lax.rsqrt(gains.variances), 0)
     whitener = gains.unmix * scales[..., None]
@@ -215,5 +228,5 @@ def _collect(
         "precisions": gram(whitener),
     }
     fields = {k: jnp.broadcast_to(v, (len(means), *v.shape[-2:])) for k, v in matrices.items()}
-    fields |= {"means": means, "scores": scores}
+    fields |= {"means": means, "scores": scores, "terms": terms}
     return Steps(**{name: fields[name] for name in wanted})

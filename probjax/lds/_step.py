@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from probjax._numerics.compensated import add_small
-from probjax._numerics.linalg import diagonal, matmul, matvec, smallest_variance
+from probjax._numerics.linalg import diagonal, matmul, matvec, smallest_variance, unless_zero
 from probjax._numerics.roots import orthogonalize, psd_root, triangular_root
 
 # An exact sensor says nothing new once its innovation is down to this many roundings.
@@ -63,14 +63,15 @@ def prepare_sensors(matrix: Array, cov: Array) -> Sensors:
 
 
 def condition(
-    root: Float[Array, "n n"], sensors: Sensors, seen: Bool[Array, " m"]
-) -> tuple[Float[Array, "n+m n"], Gain]:
+    root: Float[Array, "J n"], sensors: Sensors, seen: Bool[Array, " m"], *, hot: bool = True
+) -> tuple[Float[Array, "J+m n"], Gain]:
     """The root after the `seen` sensors have been read, and the gain.
 
     The sensors and the state are columns of one joint root. Taking a seen sensor's column out of
     those after it conditions on that sensor; leaving a column in marginalises it.
     """
     (m, n), dtype = sensors.matrix.shape, root.dtype
+    height = len(root) + m
     noise = jnp.vstack([sensors.noise_root, jnp.eye(m, dtype=dtype)])
     signal = jnp.hstack([matmul(root, sensors.matrix.T), root])
     joint = jnp.vstack([signal, jnp.pad(noise, ((0, 0), (0, n)))])
@@ -79,9 +80,9 @@ def condition(
     rounding = (_REDUNDANT_ROUNDINGS * jnp.finfo(dtype).eps) ** 2 * sizes
     floors = jnp.maximum(jnp.where(sensors.exact, rounding, 0), smallest_variance(dtype))
     floors = jnp.where(seen, floors, jnp.inf)
-    pivots, rest, products, variances = orthogonalize(joint, floors, n + m, hot=True)
-    responses = products[:, m:].T * jnp.where(variances > 0, 1 / variances, 0)
-    return rest[: n + m], Gain(pivots[n + m :].T, variances, responses)
+    pivots, rest, products, variances = orthogonalize(joint, floors, height, hot=hot)
+    responses = products[:, m:].T * unless_zero(jnp.reciprocal, variances)
+    return rest[:height], Gain(pivots[height:].T, variances, responses)
 
 
 def propagate(

@@ -14,7 +14,7 @@ from probjax._numerics.compensated import add_small
 from probjax._numerics.linalg import gram, matvec
 from probjax._numerics.roots import triangular_root
 from probjax._numerics.scan import scan
-from probjax.lds._recursion import Steps, _collect, _log_densities, split_matrices
+from probjax.lds._recursion import Steps, collect_steps, log_densities, split_matrices
 from probjax.lds._series import Series
 from probjax.lds._step import (
     Mean,
@@ -113,8 +113,10 @@ def forward(problem: Problem, options: Options) -> Pass:
     )
     sensors = merge(varying).sensors._replace(matrix=sense.matrix)
     known = jnp.where(seen, series.readings, 0)
-    terms = _log_densities(sensors, gains, parts, known, means.value, seen)
-    updates = _collect(Steps._fields, matvec(gains.responses, parts), roots, gains, parts, terms)
+    terms = log_densities(sensors, gains, parts, known, means.value, seen)
+    updates = collect_steps(
+        Steps._fields, matvec(gains.responses, parts), roots, gains, parts, terms
+    )
     record = Record(predicted, sense, innovations, updates, means.value, move)
     return Pass(record, terms.sum(), means.remainder[-1], roots[-1])
 

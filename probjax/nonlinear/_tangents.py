@@ -13,7 +13,7 @@ from jax import Array
 from probjax._core.kernel import full_precision
 from probjax._numerics.linalg import sandwich
 from probjax._numerics.scan import split_varying
-from probjax.lds._tangents import _update_tangent
+from probjax.lds._tangents import update_tangent
 from probjax.nonlinear._recursion import (
     Options,
     Pass,
@@ -61,7 +61,7 @@ def _(options: Options, primals: tuple[Problem], tangents: tuple[Problem]) -> tu
         d_innovation = jnp.where(seen, d_reading - d_expected, 0)
         # The update is that of a linear model, in deviations from the predicted mean.
         d_prior = jnp.zeros_like(at.means), d_belief[1]
-        d_update = _update_tangent(
+        d_update = update_tangent(
             at.updates, at.emission.matrix, *d_prior, d_sense.matrix, dR + d_sense.cov, d_innovation
         )
         d_mean = d_belief[0] + d_update.means

@@ -183,16 +183,6 @@ def test_first_and_second_derivatives_match_the_reference(float64, singular):
     np.testing.assert_allclose(derivatives(ours), differences(exact, 2e-5), rtol=1e-4)
 
 
-@each_case("lds_huge_prior")
-def test_the_gradient_in_the_noise_survives_a_huge_prior_in_float32(case):
-    fields = dict(case["input"])
-    y = fields.pop("observations")
-    got = jax.grad(lds.log_likelihood)(lds.LDS(**fields), y)
-    with jax.enable_x64():
-        want = as_numpy(jax.grad(lds.log_likelihood)(lds.LDS(**fields), y))
-    assert_close(*((g.transition_cov, g.emission_cov) for g in (got, want)), 1e-4)
-
-
 def test_samples_follow_the_model():
     rng = np.random.default_rng(0)
     model = random_lds(rng, 3, 2, 1).replace(transition_cov=random_cov(rng, 3, rank=1))

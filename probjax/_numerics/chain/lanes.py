@@ -1,0 +1,121 @@
+"""Stretches of a long sequence run side by side, as the lanes of a vector.
+
+A chain forgets its start. So each lane first runs from a guess, and then again from where the lane
+before it ended, but only until the two runs agree.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from probjax._core.batching import all_in_batch
+from probjax._numerics.chain.problem import Chain, Evidence
+
+T = TypeVar("T")
+
+_MIN_LANE_STEPS, _MIN_LANES, _MAX_LANES = 256, 8, 64
+_BLOCK_STEPS, _SINGLE_BLOCK_STEPS = 32, 1024
+_MAX_ROUNDS = 8
+
+
+class Steps(NamedTuple):
+    """One block's inputs. `transition` is None unless it varies."""
+
+    rows: Array
+    weights: Array
+    cuts: Array
+    transition: Array | None
+
+
+class Lanes(NamedTuple):
+    """`length` steps as [blocks, steps, lanes], filled up at the end with steps of no weight."""
+
+    length: int
+    blocks: int
+    steps: int
+    lanes: int
+
+    def split(self, x: Array, fill: Any = None) -> Array:
+        """[T, ...] -> [blocks, steps, lanes, ...]. By default the first entry fills the end."""
+        extra = self.blocks * self.steps * self.lanes - self.length
+        filler = jnp.full((extra, *x.shape[1:]), x[0] if fill is None else fill, x.dtype)
+        x = jnp.concatenate([x, filler]).reshape(self.lanes, self.blocks, self.steps, *x.shape[1:])
+        return jnp.moveaxis(x, 0, 2)
+
+    def join(self, x: Array) -> Array:
+        """[blocks, steps, ..., lanes] -> [T, ...]."""
+        return jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[2:-1])[: self.length]
+
+    def inputs(self, chain: Chain) -> Steps:
+        weights, cuts = chain.timeline()
+        transition = self.split(chain.transition)[:, :, 0] if chain.transition.ndim == 3 else None
+        return Steps(
+            self.split(chain.rows), self.split(weights, 0), self.split(cuts, True), transition
+        )
+
+
+def lanes_for(chain: Chain, *, single: bool = False) -> Lanes:
+    length = len(chain.rows)
+    lanes = min(length // _MIN_LANE_STEPS // _MIN_LANES * _MIN_LANES, _MAX_LANES)
+    if single or lanes == 0 or chain.transition.ndim == 3:
+        lanes = 1
+    blocks = -(-length // (lanes * (_BLOCK_STEPS if lanes > 1 else _SINGLE_BLOCK_STEPS)))
+    return Lanes(length, blocks, -(-length // (lanes * blocks)), lanes)
+
+
+def flat_rows(block: Steps) -> Array:
+    return block.rows.reshape(-1, *block.rows.shape[2:])
+
+
+def block_evidence(chain: Chain, block: Steps) -> Evidence:
+    """[K, steps, lanes]. A step of no weight says nothing."""
+
+    def shaped(x: Array | None, blank: int) -> Array | None:
+        if x is None:
+            return None
+        return jnp.where(block.weights > 0, x.reshape(-1, *block.weights.shape), blank)
+
+    logs, factors = chain.source.evidence(flat_rows(block))
+    return Evidence(shaped(logs, 0), shaped(factors, 1))
+
+
+def sweep(
+    block: Callable[[Array, Any], tuple[Array, T]],
+    start: Array,
+    xs: Any,
+    agree: Callable[[Array, Array], Array],
+    *,
+    reverse: bool = False,
+) -> tuple[T, Array]:
+    """The stacked outputs of `block(message[..., lanes], x)`, and whether the lanes joined up.
+
+    `start` holds the true message for the lane that runs first, and guesses for the others.
+    """
+    num_blocks, num_lanes = len(jax.tree.leaves(xs)[0]), start.shape[-1]
+    if num_lanes == 1:
+        return lax.scan(block, start, xs, reverse=reverse)[1], jnp.array(True)
+    block = jax.jit(block)
+    shapes = jax.eval_shape(block, start, jax.tree.map(lambda x: x[0], xs))
+    is_first = jnp.arange(num_lanes) == (num_lanes - 1 if reverse else 0)
+
+    def advance(state: Any) -> Any:
+        turn, _, message, stored = state
+        place = turn % num_blocks
+        index = num_blocks - 1 - place if reverse else place
+        message, outputs = block(message, jax.tree.map(lambda x: x[index], xs))
+        joined = (turn >= num_blocks) & all_in_batch(agree(message, stored[0][index]).all())
+        stored = jax.tree.map(lambda x, y: x.at[index].set(y), stored, (message, outputs))
+        handed_on = jnp.where(is_first, start, jnp.roll(message, -1 if reverse else 1, axis=-1))
+        return turn + 1, joined, jnp.where(place == num_blocks - 1, handed_on, message), stored
+
+    stored = jax.tree.map(lambda x: jnp.zeros((num_blocks, *x.shape), x.dtype), shapes)
+    _, joined, _, (_, outputs) = lax.while_loop(
+        lambda state: ~state[1] & (state[0] < _MAX_ROUNDS * num_blocks),
+        advance,
+        (jnp.int32(0), jnp.array(False), start, stored),
+    )
+    # After as many rounds as there are lanes, each has run from its true start.
+    return outputs, joined | (num_lanes <= _MAX_ROUNDS)

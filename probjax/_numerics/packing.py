@@ -1,0 +1,124 @@
+"""Sequences laid end to end in windows, so that a ragged batch costs about its real length."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from probjax._core.batching import any_in_batch
+from probjax._numerics.gaussian import column_moments
+from probjax._numerics.linalg import smallest_variance
+from probjax._numerics.scan import sum_terms
+
+T = TypeVar("T")
+
+# Long enough to hide the fixed cost of a pass.
+_WINDOW_STEPS = 4096
+_SAMPLED_STEPS = 256
+
+
+class Window(NamedTuple):
+    """Whole sequences, one after another. A stack of windows has one more leading axis.
+
+    Attributes:
+        rows: the data. Those of the steps left over at the end are arbitrary real ones.
+        weights: each step's, which is its sequence's; 0 for the steps left over.
+        times: each step's place in its sequence.
+        cuts: the last steps of sequences, and all those left over. None for a single sequence.
+    """
+
+    rows: Any
+    weights: Float[Array, " T"]
+    times: Int[Array, " T"]
+    cuts: Bool[Array, " T"] | None
+
+    @property
+    def start_weights(self) -> Array:
+        return jnp.where(self.times == 0, self.weights, 0)
+
+    @property
+    def move_weights(self) -> Array:
+        """The weights of the steps that have a successor."""
+        is_last = self.times == len(self.times) - 1 if self.cuts is None else self.cuts
+        return jnp.where(is_last, 0, self.weights)
+
+
+def unpacked(batch: Any, weights: Array) -> Window:
+    """A window for each sequence of a batch that has no padding."""
+    shape = jax.tree.leaves(batch)[0].shape[:2]
+    times = jnp.arange(shape[1], dtype=jnp.int32)
+    return Window(
+        batch, jnp.broadcast_to(weights[:, None], shape), jnp.broadcast_to(times, shape), None
+    )
+
+
+def pack(batch: Any, lengths: Array | None, weights: Array) -> Window:
+    """Fill windows with the sequences of `batch` [B, T, ...]. Spare windows weigh nothing."""
+    number, longest = jax.tree.leaves(batch)[0].shape[:2]
+    # Room for two of the longest keeps a ragged window at least half full.
+    per_window = max(1 if lengths is None else 2, _WINDOW_STEPS // longest)
+    num_windows = -(-number // per_window)
+    size = -(-number // num_windows) * longest
+    if lengths is None and size == longest:
+        return unpacked(batch, weights)
+    lengths = jnp.where(weights > 0, longest if lengths is None else lengths, 0).astype(jnp.int32)
+
+    def place(start: Array, length: Array) -> tuple[Array, Array]:
+        room = size - start % size
+        end = jnp.where(length > room, start + room, start) + length
+        return end, end
+
+    total, ends = lax.scan(place, jnp.int32(0), lengths)
+
+    def fill(first: Array) -> Window:
+        slots = first + jnp.arange(size, dtype=jnp.int32)
+        owners = jnp.searchsorted(ends, jnp.minimum(slots, total - 1), side="right")
+        times = slots - ends[owners] + lengths[owners]
+        is_real = (times >= 0) & (slots < total)
+        times = jnp.where(is_real, times, 0)
+        rows = jax.tree.map(lambda x: x[owners, times], batch)
+        cuts = ~is_real | (times == lengths[owners] - 1)
+        return Window(rows, jnp.where(is_real, weights[owners], 0), times, cuts)
+
+    firsts = size * jnp.arange(num_windows, dtype=jnp.int32)
+    return lax.map(lambda first: _zeros_unless(first < total, fill, first), firsts)
+
+
+def sum_windows(function: Callable[[Window], T], windows: Window) -> T:
+    """Add up `function(window)` over the windows that have weight."""
+
+    def term(index: Array | int) -> T:
+        return function(jax.tree.map(lambda x: x[index], windows))
+
+    if len(windows.weights) == 1:
+        return term(0)
+    is_used = windows.weights[:, 0] > 0
+    return sum_terms(lambda index: _zeros_unless(is_used[index], term, index), len(is_used))
+
+
+def typical_log_density(rows: Array, weights: Array) -> Float[Array, ""]:
+    """The part of a step's log density that is due to units, judged on a window's first rows.
+
+    With it taken out, a total is a small number in any unit, so that small gains show.
+    """
+    rows, weights = lax.stop_gradient((rows[:_SAMPLED_STEPS], weights[:_SAMPLED_STEPS]))
+    if not jnp.issubdtype(rows.dtype, jnp.floating):
+        return jnp.zeros((), weights.dtype)
+    rows = rows.reshape(len(rows), -1)
+    variances = column_moments(rows, weights)[1]
+    logs = jnp.where(variances > smallest_variance(rows.dtype), jnp.log(variances), 0)
+    return -(~jnp.isnan(rows)).mean(0, dtype=rows.dtype) @ logs / 2
+
+
+def _zeros_unless(needed: Array, function: Callable[[Array], T], argument: Array) -> T:
+    function = jax.jit(function)
+    shapes = jax.eval_shape(function, argument)
+    return lax.cond(
+        any_in_batch(needed),
+        function,
+        lambda _: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes),
+        argument,
+    )

@@ -1,0 +1,218 @@
+"""Learning hidden Markov models from sequences."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from probjax._core import checks
+from probjax._core.arguments import (
+    NON_NEGATIVE,
+    Argument,
+    Arguments,
+    count,
+    instance_of,
+    one_of,
+    some_of,
+)
+from probjax._core.kernel import kernel, warn_unless
+from probjax._core.sequences import or_ones
+from probjax._numerics.em import ADVICE, Fit, best_start
+from probjax._numerics.packing import pack
+from probjax.gmm._maximization import COVARIANCE_TYPES
+from probjax.hmm import _model, _starts
+from probjax.hmm._baum_welch import (
+    FIELDS,
+    Statistics,
+    baum_welch,
+    expect,
+    maximize,
+    plan_for,
+)
+from probjax.hmm._emission import num_free
+from probjax.hmm._model import HMM
+
+_MAX_ITERS = 1000
+_TOL = 1e-6
+
+_OPTIONS = {
+    "learn": some_of(*FIELDS),
+    "covariance": one_of(*COVARIANCE_TYPES),
+    "ridge": NON_NEGATIVE,
+}
+
+
+@kernel(model=_model.MODEL, **_model.SEQUENCES)
+def e_step(
+    model: HMM,
+    observations: Array,
+    *,
+    lengths: Int[Array, " B"] | None = None,
+    weights: Float[Array, " B"] | None = None,
+) -> Statistics:
+    """The expected sufficient statistics of one sequence or a batch, as in `em`.
+
+    >>> from probjax.hmm import Categorical
+    >>> model = HMM([0.5, 0.5], [[0.5, 0.5], [0.5, 0.5]], Categorical([[1, 0], [0, 1]]))
+    >>> (e_step(model, [0, 0, 1]) + e_step(model, [1, 1])).transition.tolist()
+    [[1.0, 1.0], [0.0, 1.0]]
+    """
+    model = model.replace(transition=_model.over_steps(model, observations.shape[1]))
+    return expect(
+        model, pack(observations, lengths, or_ones(weights, observations, model.initial.dtype))
+    )
+
+
+def _check_statistics(name: str, stats: Statistics, arguments: Arguments) -> Statistics:
+    model = arguments["model"]
+    checks.with_shape(f"{name}.transition", stats.transition, "K, K", model.transition.shape[-2:])
+    checks.require_non_negative(f"{name}.transition", stats.transition)
+    return stats
+
+
+@kernel(model=_model.MODEL, stats=Argument(instance_of(Statistics), _check_statistics), **_OPTIONS)
+def m_step(
+    model: HMM,
+    stats: Statistics,
+    *,
+    learn: tuple[str, ...] | None = None,
+    covariance: str | None = None,
+    ridge: float | Array = 0.0,
+) -> HMM:
+    """The most likely model given `stats`, which `e_step` computed under `model`.
+
+    >>> from probjax.hmm import Poisson
+    >>> model = HMM([1], [[1]], Poisson([1]))
+    >>> m_step(model, e_step(model, [2, 4])).emission
+    Poisson(rates=[3.])
+    """
+    return maximize(model, stats, model, plan_for(model, learn, covariance), jnp.asarray(ridge))
+
+
+@kernel(ADVICE, model=_model.MODEL, **_model.SEQUENCES, **_OPTIONS)
+def em(
+    model: HMM,
+    observations: Array,
+    *,
+    lengths: Int[Array, " B"] | None = None,
+    weights: Float[Array, " B"] | None = None,
+    learn: tuple[str, ...] | None = None,
+    covariance: str | None = None,
+    ridge: float | Array = 0.0,
+    max_iters: int = _MAX_ITERS,
+    tol: float | Array = _TOL,
+    progress: bool = False,
+) -> Fit[HMM]:
+    """Improve `model` by the Baum-Welch algorithm. A probability of 0 stays 0.
+
+    Args:
+        model: the starting point.
+        observations: one sequence or a batch.
+        lengths: the length of each sequence in a padded batch.
+        weights: how many times each sequence counts.
+        learn: the fields to learn, by default all: "initial", "transition", and "emission" or
+            some of its own fields. A time-varying transition cannot be learned.
+        covariance, ridge: as in `gmm.em`, for Gaussian and mixture emissions.
+        max_iters: the most iterations to make.
+        tol: stop when iterations gain at most this many nats per step; 0 never stops early.
+        progress: whether to show a progress bar.
+
+    >>> from probjax.hmm import Poisson
+    >>> start = HMM([0.5, 0.5], [[0.5, 0.5], [0.5, 0.5]], Poisson([2, 20]))
+    >>> em(start, [1, 1, 1, 30, 34]).model.emission.rates.round(2).tolist()
+    [1.0, 32.0]
+    """
+    plan = plan_for(model, learn, covariance)
+    timed = model.replace(transition=_model.over_steps(model, observations.shape[1]))
+    windows = pack(observations, lengths, or_ones(weights, observations, model.initial.dtype))
+    result = baum_welch(timed, windows, plan, jnp.asarray(ridge), max_iters, tol, progress)
+    warn_unless(result.converged | (tol == 0))
+    if model.transition.ndim == 3:
+        return result.replace(model=result.model.replace(transition=model.transition))
+    return result
+
+
+@kernel(
+    ADVICE,
+    num_states=count(1),
+    emission=one_of(*_starts.EMISSIONS),
+    num_symbols=_starts.NUM_SYMBOLS,
+    num_components=count(1),
+    restarts=count(1),
+    **_OPTIONS,
+    **(_model.SEQUENCES | {"observations": _starts.TRAINING_SEQUENCES}),
+)
+def fit(
+    key: PRNGKeyArray,
+    observations: Array,
+    num_states: int,
+    *,
+    emission: str = "gaussian",
+    lengths: Int[Array, " B"] | None = None,
+    weights: Float[Array, " B"] | None = None,
+    num_symbols: int | None = None,
+    num_components: int = 2,
+    covariance: str = "full",
+    ridge: float | Array = 0.0,
+    restarts: int = 8,
+    max_iters: int = _MAX_ITERS,
+    tol: float | Array = _TOL,
+    progress: bool = False,
+) -> Fit[HMM]:
+    """Learn a model from nothing: run `em` from the best of `restarts` random starts.
+
+    Args:
+        emission: "gaussian", "categorical", "poisson" or "mixture".
+        num_symbols: V, for "categorical". By default it is read from the data, which must then
+            not be traced.
+        num_components: the Gaussians in each state, for "mixture".
+
+    The other options are as in `em`. `history` and `num_iters` describe the final run.
+
+    >>> import jax
+    >>> result = fit(jax.random.key(0), [1, 1, 1, 30, 34], 2, emission="poisson")
+    >>> sorted(result.model.emission.rates.round(2).tolist())
+    [1.0, 32.0]
+    """
+    ridge = jnp.asarray(ridge)
+    weights = or_ones(weights, observations, ridge.dtype)
+    windows = pack(observations, lengths, weights)
+    shape = _starts.Shape(emission, num_states, num_symbols or 0, num_components, covariance)
+    points = _starts.as_points(*lax.stop_gradient((observations, weights)))
+
+    def run(model: HMM, data: Any, *options: Any) -> Fit[HMM]:
+        return baum_welch(model, data[0], plan_for(model, None, covariance), data[1], *options)
+
+    start = functools.partial(_starts.random_start, points=points, shape=shape)
+    model = best_start(key, restarts, start, run, (windows, ridge))
+    result = run(model, (windows, ridge), max_iters, tol, progress)
+    warn_unless(result.converged | (tol == 0))
+    return result
+
+
+@kernel(model=_model.MODEL, **_model.SEQUENCES)
+def bic(
+    model: HMM,
+    observations: Array,
+    *,
+    lengths: Int[Array, " B"] | None = None,
+    weights: Float[Array, " B"] | None = None,
+) -> Float[Array, ""]:
+    """The Bayesian information criterion, -2 log p(y) + parameters log N. Lower is better.
+
+    N counts the steps that have an observation. Zeros count as parameters, since EM reaches them.
+
+    >>> from probjax.hmm import Poisson
+    >>> round(bic(HMM([1], [[1]], Poisson([1])), [0, 1]).item(), 3)
+    4.693
+    """
+    if model.transition.ndim == 3:
+        wanted = "[K, K]: the parameters behind a time-varying one cannot be counted"
+        raise checks.shape_error("model.transition", model.transition, wanted)
+    weights = or_ones(weights, observations, model.initial.dtype)
+    total = expect(model, pack(observations, lengths, weights)).log_likelihood
+    size = _starts.as_points(observations, weights).weights.sum()  # pyright: ignore
+    free = num_free(model.initial) + num_free(model.transition) + model.emission.num_parameters()
+    return -2 * total + free * jnp.log(size)

@@ -1,0 +1,103 @@
+"""The M-step: regress each noise on its inputs, and move what they explain into the model."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from probjax._numerics.linalg import correlation, diagonal, gram, symmetrize
+from probjax._numerics.roots import psd_root, split_root, triangular_root
+from probjax.lds._expectation import Regression, Statistics
+from probjax.lds._model import LDS, varying_fields
+
+# For each regression: its noise's covariance, and the fields that multiply its inputs, in order.
+EQUATIONS = {
+    "start": ("initial_cov", ("initial_mean",)),
+    "moves": ("transition_cov", ("transition_offset", "transition", "control")),
+    "sensors": ("emission_cov", ("emission_offset", "emission")),
+}
+FIELDS = tuple(name for cov, factors in EQUATIONS.values() for name in (*factors, cov))
+
+# The sums are trusted to this many roundings, and a state to this many of its own size.
+_SUM_ROUNDINGS, _STATE_ROUNDINGS = 8, 100
+
+
+def learnable(model: LDS, learn: frozenset[str] | None) -> tuple[LDS, frozenset[str]]:
+    """The fields to learn, by default all those given, and `model` with zeros for new offsets."""
+    if learn is None:
+        learn = frozenset(name for name in FIELDS if getattr(model, name) is not None)
+    if "control" in learn and model.control is None:
+        raise ValueError("learn names 'control', but model.control is None: give it a start")
+    varying = varying_fields(model)
+    for cov, factors in EQUATIONS.values():
+        for name in sorted(learn & {cov, *factors}):
+            if name in varying or cov in varying:
+                cause = "it" if name in varying else f"model.{cov}"
+                raise ValueError(
+                    f"EM cannot learn model.{name}, because {cause} varies with time. Leave it out"
+                    " of learn, or fit the parameters behind it with probjax.maximize"
+                )
+    sizes = {"transition_offset": model.transition.shape, "emission_offset": model.emission.shape}
+    new = [name for name in learn & sizes.keys() if getattr(model, name) is None]
+    zeros = {name: jnp.zeros(sizes[name][-2], model.initial_mean.dtype) for name in new}
+    return model.replace(**zeros), learn
+
+
+def maximize(model: LDS, stats: Statistics, centre: Array, learn: frozenset[str]) -> dict[str, Any]:
+    """The new values of the fields to `learn`, from statistics about `centre`."""
+    fields = {name: getattr(model, name) for name in learn}
+    for equation, (cov, factors) in EQUATIONS.items():
+        if not learn & {cov, *factors}:
+            continue
+        regression = getattr(stats, equation)
+        size, n = len(regression.inputs), len(centre)
+        spans = dict(zip(factors, np.split(np.arange(size), [1, 1 + n]), strict=False))
+        spans = {name: span for name, span in spans.items() if name in learn and len(span)}
+        explained = jnp.zeros_like(regression.squares)
+        if spans:
+            columns = np.concatenate(list(spans.values()))
+            changes, explained = _least_squares(regression, centre, columns)
+            for name, span in spans.items():
+                fields[name] += changes[:, np.isin(columns, span)].reshape(fields[name].shape)
+        if cov in learn:
+            # A noise's squares were found by subtracting from its covariance; the start's were not.
+            source = jnp.zeros_like(explained) if equation == "start" else fields[cov]
+            learned = _residual_cov(regression, explained, source)
+            fields[cov] = jnp.where(regression.inputs[0, 0] > 0, learned, fields[cov])
+    return fields
+
+
+def _least_squares(regression: Regression, centre: Array, columns: Any) -> tuple[Array, Array]:
+    """The coefficients of some uncentred inputs, and the sum of squares that they explain.
+
+    Inputs that rounding cannot tell apart are damped. That shortens the step along them, which
+    neither lowers the likelihood nor moves the fixed point.
+    """
+    size, eps = len(regression.inputs), jnp.finfo(centre.dtype).eps
+    origin = jnp.pad(centre, (1, max(size - 1 - len(centre), 0)))[:size]
+    damping = _SUM_ROUNDINGS * eps * diagonal(regression.inputs)
+    damping += (_STATE_ROUNDINGS * eps * origin) ** 2 * regression.inputs[0, 0]
+    damping = jnp.diag(jnp.sqrt(jnp.where(damping > 0, damping, 1)))
+    root = triangular_root(jnp.vstack([psd_root(regression.inputs), damping]))
+    targets = solve_triangular(root, regression.cross.T, trans="T")
+    # Moving the origin in the root, not in the products, keeps the spread about a large mean.
+    design = (root + root[:, :1] * origin)[:, columns]
+    rows, _ = split_root(jnp.hstack([design, targets]), len(columns))
+    triangle, fitted = jnp.split(rows, [len(columns)], axis=1)
+    return solve_triangular(triangle, fitted).T, gram(fitted)
+
+
+def _residual_cov(regression: Regression, explained: Array, source: Array) -> Array:
+    count = regression.inputs[0, 0]
+    divisor = jnp.where(count > 0, count, 1)
+    cov = symmetrize(regression.squares - explained) / divisor
+    # A variance that cancels is held at its rounding error, since EM could never leave a zero.
+    size = lax.stop_gradient(symmetrize(regression.squares) / divisor + source)
+    deviations = correlation(size)[1]
+    scales = jnp.outer(deviations, deviations)
+    excess = lax.stop_gradient(cov) - _SUM_ROUNDINGS * jnp.finfo(cov.dtype).eps * size
+    values, vectors = jnp.linalg.eigh(excess / jnp.where(scales > 0, scales, 1))
+    lift = symmetrize((vectors * jnp.maximum(-values, 0)) @ vectors.T) * scales
+    return cov + lift

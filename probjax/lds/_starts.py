@@ -1,0 +1,59 @@
+"""A starting point for EM, from the directions of the past that best predict the future."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, PRNGKeyArray
+
+from probjax._numerics.gaussian import column_moments, whitener
+from probjax._numerics.linalg import symmetrize
+from probjax.lds._model import LDS
+
+_MIN_LAGS = 4
+# On standardised data: the ridge of the regressions, which is also the least starting noise, and
+# the random part of the emission, without which a state that explains nothing would never start.
+_RIDGE, _JITTER = 1e-3, 1e-2
+
+
+def subspace_start(
+    key: PRNGKeyArray, batch: Float[Array, "B T m"], weights: Float[Array, " B"], n: int
+) -> LDS:
+    """Canonical variate analysis (Larimore, 1990), with gaps filled by the column means."""
+    (_, length, m), dtype = batch.shape, batch.dtype
+    mean, variance = column_moments(batch.reshape(-1, m), jnp.repeat(weights, length))
+    deviation = jnp.sqrt(variance)
+    y = jnp.where(jnp.isnan(batch), 0, (batch - mean) / deviation)
+    lags = max(_MIN_LAGS, 2 * -(-n // m))
+    padded = jnp.pad(y, ((0, 0), (0, 2 * lags), (0, 0)))
+    count = weights @ (~jnp.isnan(batch)).any(2).sum(1).astype(dtype)
+
+    def autocovariance(lag: Array) -> Array:
+        later = jax.lax.dynamic_slice_in_dim(padded, lag, length, axis=1)
+        return jnp.einsum("bti,btj->ij", later * weights[:, None, None], y) / count
+
+    covs = jax.lax.map(autocovariance, jnp.arange(2 * lags))
+    covs = jnp.concatenate([covs, covs[:0:-1].mT])  # Negative lags index from the end.
+
+    def between(times: Array, others: Array) -> Array:
+        return covs[times[:, None] - others].swapaxes(1, 2).reshape(len(times) * m, -1)
+
+    def whiten(times: Array) -> Array:
+        return whitener(between(times, times) + _RIDGE * jnp.eye(lags * m, dtype=dtype))
+
+    past, future = -1 - jnp.arange(lags), jnp.arange(lags)
+    directions = jnp.linalg.svd(whiten(future) @ between(future, past) @ whiten(past).T)[2]
+    state = directions[:n] @ whiten(past)
+    transition = state @ between(past + 1, past) @ state.T
+    emission = between(future[:1], past) @ state.T
+    identity = jnp.eye(n, dtype=dtype)
+    noise = covs[0] - emission @ emission.T + _RIDGE * jnp.eye(m, dtype=dtype)
+    emission += _JITTER * jax.random.normal(key, emission.shape, dtype)
+    return LDS(
+        jnp.zeros(n, dtype),
+        identity,
+        transition,
+        symmetrize((1 + _RIDGE) * identity - transition @ transition.T),
+        deviation[:, None] * emission,
+        symmetrize(noise) * jnp.outer(deviation, deviation),
+        emission_offset=mean,
+    )
