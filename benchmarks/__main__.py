@@ -14,11 +14,11 @@ def main():
     # These pin OpenBLAS to older kernels and would slow the peers. NumPy reads them on import.
     for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(variable, None)
-    from benchmarks import gmm, harness, lds, mdp
+    from benchmarks import gmm, harness, hmm, lds, mdp
 
     workloads = {
         name: build
-        for name, build in (gmm.WORKLOADS | lds.WORKLOADS | mdp.WORKLOADS).items()
+        for name, build in (gmm.WORKLOADS | hmm.WORKLOADS | lds.WORKLOADS | mdp.WORKLOADS).items()
         if all(word in name for word in options.words)
     }
     if not workloads:

@@ -1,4 +1,4 @@
-"""The Kalman filter, returning means, covariances and the log-likelihood."""
+"""Kalman filtering and smoothing, the likelihood's gradient, and EM."""
 
 from functools import partial
 
@@ -9,9 +9,11 @@ import numpy as np
 import probjax as pj
 from benchmarks.harness import Run, Workload
 
+EM_ITERS = 10
 
-def kalman_filter(n, m, num_steps, gaps, target, num_series=None):
-    rng = np.random.default_rng(0)
+
+def random_fields(n, m, seed=0):
+    rng = np.random.default_rng(seed)
 
     def covariance(size):
         root = rng.normal(size=(size, size))
@@ -19,57 +21,149 @@ def kalman_filter(n, m, num_steps, gaps, target, num_series=None):
 
     rotation = np.linalg.qr(rng.normal(size=(n, n)))[0]
     fields = np.zeros(n), np.eye(n), 0.95 * rotation, 0.1 * covariance(n)
-    fields += rng.normal(size=(m, n)), covariance(m)
-    model = pj.lds.LDS(*fields)
-    y = np.array(pj.lds.sample(jax.random.key(0), model, num_steps * (num_series or 1))[1], float)
-    y[rng.random(y.shape) < gaps] = np.nan
+    return *fields, rng.normal(size=(m, n)), covariance(m)
+
+
+def readings(fields, num_steps):
+    return np.array(pj.lds.sample(jax.random.key(0), pj.lds.LDS(*fields), num_steps)[1], float)
+
+
+def dynamax_params(fields):
+    from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
+
+    return make_lgssm_params(*map(jnp.asarray, fields))
+
+
+def inference(job, n, m, num_steps, gaps, target, num_series=None):
+    """`job` is "filter" or "smoother". All return means, covariances and the log-likelihood."""
+    fields = random_fields(n, m)
+    y = readings(fields, num_steps * (num_series or 1))
+    y[np.random.default_rng(0).random(y.shape) < gaps] = np.nan
     y = y.reshape(num_series, num_steps, m) if num_series else y
+    verb, done = ("filter", "filtered") if job == "filter" else ("smooth", "smoothed")
 
     def batched(function):
         return jax.jit(jax.vmap(function, (None, 0))) if num_series else function
 
     def statsmodels():
-        from statsmodels.tsa.statespace.kalman_filter import KalmanFilter
+        from statsmodels.tsa.statespace import kalman_smoother
 
         names = "transition", "state_cov", "design", "obs_cov"
-        peer = KalmanFilter(m, n, selection=np.eye(n), **dict(zip(names, fields[2:], strict=True)))
+        matrices = dict(zip(names, fields[2:], strict=True))
+        peer = kalman_smoother.KalmanSmoother(m, n, selection=np.eye(n), **matrices)
+        peer.set_smoother_output(
+            kalman_smoother.SMOOTHER_STATE | kalman_smoother.SMOOTHER_STATE_COV
+        )
         peer.bind(y)
         peer.initialize_known(*fields[:2])
-        return Run(peer.filter, lambda result: result.filtered_state.T)
+        return Run(getattr(peer, verb), lambda result: getattr(result, f"{done}_state").T)
 
     def dynamax():
-        from dynamax.linear_gaussian_ssm.inference import lgssm_filter, make_lgssm_params
+        from dynamax.linear_gaussian_ssm import inference
 
-        arguments = make_lgssm_params(*map(jnp.asarray, fields)), jnp.asarray(y)
-        compiled = jax.jit(batched(lgssm_filter))
-        return Run(lambda: compiled(*arguments), lambda result: result.filtered_means)
+        def run(params, y):
+            result = getattr(inference, f"lgssm_{job}")(params, y)
+            names = f"{done}_means", f"{done}_covariances", "marginal_loglik"
+            return [getattr(result, name) for name in names]
+
+        compiled, arguments = jax.jit(batched(run)), (dynamax_params(fields), jnp.asarray(y))
+        return Run(lambda: compiled(*arguments), lambda result: result[0])
 
     # statsmodels takes one series at a time, and dynamax has no missing values.
     peers = {} if num_series else {"statsmodels": statsmodels}
     peers |= {} if gaps else {"dynamax": dynamax}
-    return Workload(
-        batched(pj.lds.filter), (model, jnp.asarray(y)), lambda r: r.means, peers, target
-    )
+    arguments = pj.lds.LDS(*fields), jnp.asarray(y)
+    return Workload(batched(getattr(pj.lds, verb)), arguments, lambda r: r.means, peers, target)
 
 
-WORKLOADS = {
-    f"Kalman filter, n={n}, m={m}, {steps:,} steps{', 10% gaps' if gaps else ''}": partial(
-        kalman_filter, n, m, steps, gaps, target
+def gradient(n, m, num_steps, target, num_models=None):
+    """In all six fields."""
+    y = jnp.asarray(readings(random_fields(n, m), num_steps))
+    models = [random_fields(n, m, seed + 1) for seed in range(num_models or 1)]
+    fields = tuple(map(jnp.asarray, zip(*models, strict=True) if num_models else models[0]))
+
+    def compiled(log_likelihood):
+        function = jax.value_and_grad(log_likelihood)
+        return jax.jit(jax.vmap(function, (0, None)) if num_models else function)
+
+    def answer(result):
+        return result[1][2]
+
+    def dynamax():
+        from dynamax.linear_gaussian_ssm.inference import lgssm_filter
+
+        run = compiled(lambda fields, y: lgssm_filter(dynamax_params(fields), y).marginal_loglik)
+        return Run(lambda: run(fields, y), answer)
+
+    ours = compiled(lambda fields, y: pj.lds.log_likelihood(pj.lds.LDS(*fields), y))
+    return Workload(ours, (fields, y), answer, {"dynamax": dynamax}, target, tolerance=1e-3)
+
+
+def em(n, m, num_steps, num_series):
+    """The four matrices and the first mean and covariance, with no offsets."""
+    y = readings(random_fields(n, m), num_steps * num_series).reshape(num_series, num_steps, m)
+    fields = random_fields(n, m, seed=1)
+
+    def pykalman():
+        from pykalman import KalmanFilter
+
+        names = "initial_state_mean", "initial_state_covariance", "transition_matrices"
+        names += "transition_covariance", "observation_matrices", "observation_covariance"
+
+        def run():
+            peer = KalmanFilter(**dict(zip(names, fields, strict=True)))
+            return peer.em(y[0], n_iter=EM_ITERS, em_vars=names)
+
+        return Run(run, lambda peer: peer.transition_matrices)
+
+    def dynamax():
+        from dynamax.linear_gaussian_ssm import LinearGaussianSSM
+
+        peer = LinearGaussianSSM(n, m, has_dynamics_bias=False, has_emissions_bias=False)
+        names = "initial_mean", "initial_covariance", "dynamics_weights", "dynamics_covariance"
+        names += "emission_weights", "emission_covariance"
+        start = dict(zip(names, map(jnp.asarray, fields), strict=True))
+        params, free = peer.initialize(jax.random.key(0), **start)
+        run = jax.jit(lambda p, y: peer.fit_em(p, free, y, num_iters=EM_ITERS, verbose=False)[0])
+        batch = jnp.asarray(y)
+        return Run(lambda: run(params, batch), lambda result: result.dynamics.weights)
+
+    # pykalman takes one series.
+    peers = {"dynamax": dynamax} | ({"pykalman": pykalman} if num_series == 1 else {})
+    function, arguments = (
+        partial(pj.lds.em, max_iters=EM_ITERS, tol=0),
+        (pj.lds.LDS(*fields), jnp.asarray(y)),
     )
-    for n, m, steps, gaps, target in [
-        (2, 1, 100_000, 0, 20),
-        (4, 2, 100_000, 0, 20),
-        (8, 4, 100_000, 0, 20),
-        (32, 16, 10_000, 0, 2),
-        (2, 1, 100_000, 0.1, 10),
-        (4, 2, 100_000, 0.1, 10),
-        (8, 4, 100_000, 0.1, 5),
-        (16, 4, 10_000, 0.1, 2),
-        (32, 16, 10_000, 0.1, 2),
-        (4, 2, 300, 0, 5),
-    ]
-} | {
-    "Kalman filter, n=4, m=2, vmap over 1,000 series of 300 steps": partial(
-        kalman_filter, 4, 2, 300, 0, 2, num_series=1000
-    )
+    return Workload(function, arguments, lambda r: r.model.transition, peers, 5, tolerance=1e-2)
+
+
+# n, m, steps, the share of gaps, and the targets of the filter and the smoother.
+SERIES = [
+    (2, 1, 100_000, 0, 20, 20),
+    (4, 2, 100_000, 0, 20, 20),
+    (8, 4, 100_000, 0, 20, 20),
+    (32, 16, 10_000, 0, 2, 2),
+    (2, 1, 100_000, 0.1, 10, 5),
+    (4, 2, 100_000, 0.1, 10, 5),
+    (8, 4, 100_000, 0.1, 5, 5),
+    (16, 4, 10_000, 0.1, 2, 2),
+    (32, 16, 10_000, 0.1, 2, 2),
+    (4, 2, 300, 0, 5, 5),
+]
+
+WORKLOADS = {}
+for i, job in enumerate(["filter", "smoother"]):
+    for n, m, steps, gaps, *targets in SERIES:
+        name = f"Kalman {job}, n={n}, m={m}, {steps:,} steps{', 10% gaps' if gaps else ''}"
+        WORKLOADS[name] = partial(inference, job, n, m, steps, gaps, targets[i])
+    name = f"Kalman {job}, n=4, m=2, vmap over 1,000 series of 300 steps"
+    WORKLOADS[name] = partial(inference, job, 4, 2, 300, 0, 2, num_series=1000)
+WORKLOADS |= {
+    "LDS gradient, n=4, m=2, 10,000 steps": partial(gradient, 4, 2, 10_000, 5),
+    "LDS gradient, n=8, m=4, 300 steps": partial(gradient, 8, 4, 300, 5),
+    "LDS gradient, n=4, m=2, vmap over 1,000 models, 200 steps": partial(
+        gradient, 4, 2, 200, 3, 1000
+    ),
+    "LDS EM, n=4, m=2, 2,000 steps": partial(em, 4, 2, 2000, 1),
+    "LDS EM, n=4, m=2, 100 series of 200 steps": partial(em, 4, 2, 200, 100),
 }

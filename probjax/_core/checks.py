@@ -154,7 +154,8 @@ def has_finite_sum(array: Array) -> Array:
 
 
 def _extremes_in_range(indices: Array, start: int, stop: int) -> Array:
-    return (indices.min() >= start) & (indices.max() < stop)
+    # Unsigned, an index below the start is very large.
+    return (indices - start).astype(jnp.int32).view(jnp.uint32).max() < jnp.uint32(stop - start)
 
 
 def _not_inf(array: Array) -> Array:

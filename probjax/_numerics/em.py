@@ -26,6 +26,7 @@ _MAX_DIRECT_SIZE = 4096
 _TRIAL_ITERS, _TRIAL_TOL = 50, 2e-4
 # Extrapolated EM gains in bursts, so it is judged by its mean gain over this many iterations.
 _JUDGED_ITERS = 24
+_TOTAL_ROUNDINGS = 2
 
 ADVICE = "raise max_iters or tol"
 
@@ -61,11 +62,13 @@ class Algorithm(NamedTuple):
             extrapolation and the derivative from units.
         repair: (an extrapolated model, the latest iterate) -> (a model near the first, whether it
             is valid). Only an EM that has it is extrapolated.
+        ascends: data -> whether it is the likelihood itself that rises, and not a penalised one.
     """
 
     step: Callable[[Any, Any], tuple[Any, Array]]
     scales: Callable[[Any, Any], Any]
     repair: Callable[[Any, Any], tuple[Any, Array]] | None = None
+    ascends: Callable[[Any], Array | bool] = lambda data: True
 
 
 def run_em(
@@ -85,8 +88,8 @@ def run_em(
     bar = ProgressBar("EM", max_iters + 1) if progress else None
     if not isinstance(tol, jax.Array) and tol == 0:
         return _fixed_steps(algorithm, model, data, max_iters, bar)
-    min_gain = jnp.where(tol > 0, tol * num_observations, -jnp.inf)
-    fit = _iterate(algorithm, *lax.stop_gradient((model, data, min_gain)), max_iters, bar)
+    fixed = lax.stop_gradient((model, data, num_observations, jnp.asarray(tol)))
+    fit = _iterate(algorithm, *fixed, max_iters, bar)
     if bar:
         bar.close(fit.num_iters)
     solve = functools.partial(_solve_tangent, algorithm)
@@ -132,25 +135,30 @@ def _iterate(
     algorithm: Algorithm,
     model: M,
     data: Any,
-    min_gain: Array,
+    size: Array,
+    tol: Array,
     max_iters: int,
     bar: ProgressBar | None,
 ) -> Fit[M]:
     def iterate(state: tuple[Fit[M], M, Any]) -> tuple[Fit[M], M, Any]:
         last, tried, cycle = state
         following, total = algorithm.step(tried, data)
-        step, before = last.num_iters + 1, last.log_likelihood
-        gain = total - before
+        step = last.num_iters + 1
+        rounding = _TOTAL_ROUNDINGS * jnp.finfo(total.dtype).eps * (jnp.abs(total) + size)
+        has_fallen = total < last.log_likelihood - rounding
+        # EM falls only where a covariance collapses. The best model so far is then the answer.
+        stands = ~(has_fallen & algorithm.ascends(data))
         if algorithm.repair is not None:
-            rounding = 2 * jnp.finfo(total.dtype).eps * jnp.abs(before)
-            has_risen, scales = total >= before - rounding, algorithm.scales(tried, data)
-            cycle, following, stands = extrapolation.advance(
+            has_risen, scales = ~has_fallen & jnp.isfinite(total), algorithm.scales(tried, data)
+            cycle, following, is_on_path = extrapolation.advance(
                 cycle, following, has_risen, scales, algorithm.repair
             )
-            tried, total = select(stands, (tried, total), (last.model, before))
-            span = jnp.minimum(step, _JUDGED_ITERS)
-            gain = (total - last.history[step - span]) / jnp.maximum(span, 1)
-        converged = (gain <= min_gain) & jnp.isfinite(total)
+            stands &= is_on_path
+        tried, total = select(stands, (tried, total), (last.model, last.log_likelihood))
+        span = jnp.minimum(step, 1 if algorithm.repair is None else _JUDGED_ITERS)
+        gain = (total - last.history[step - span]) / jnp.maximum(span, 1)
+        is_flat = (gain <= tol * size) & (gain >= -jnp.maximum(tol * size, rounding))
+        converged = is_flat & (tol > 0) & jnp.isfinite(total)
         if bar:
             bar.tick()
         return (
@@ -164,7 +172,7 @@ def _iterate(
         is_lost = (fit.num_iters >= 0) & ~jnp.isfinite(fit.log_likelihood)
         return ~fit.converged & ~is_lost & (fit.num_iters < max_iters)
 
-    history = jnp.full(max_iters + 1, -jnp.inf, min_gain.dtype)
+    history = jnp.full(max_iters + 1, -jnp.inf, size.dtype)
     start = Fit(model, history[0], history, jnp.int32(-1), jnp.array(False))
     cycle = None if algorithm.repair is None else extrapolation.first_cycle(model, history[0])
     return lax.while_loop(unfinished, iterate, (start, model, cycle))[0]

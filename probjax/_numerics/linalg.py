@@ -31,7 +31,7 @@ def matmul(a: Float[Array, "... I J"], b: Float[Array, "... J K"]) -> Float[Arra
         return a @ b
     if a.ndim == b.ndim == 2:
         return lax.optimization_barrier((a[:, :, None] * b).sum(1))
-    return _outer_sum(a, b)
+    return lax.optimization_barrier(_outer_sum(a, b))
 
 
 def matvec(a: Float[Array, "... I J"], x: Float[Array, "... J"]) -> Float[Array, "... I"]:
@@ -78,6 +78,36 @@ def _reduce_last(combine: Any, function: Callable[..., Array], arrays: Any) -> A
     return lax.optimization_barrier(functools.reduce(combine, terms)).reshape(shape)
 
 
+def fold(combine: Callable[[Any, Any], Any], terms: Any) -> Any:
+    """Combine a list, or the entries along an array's first axis, in pairs.
+
+    Written out, this vectorises along the other axes and calls no library.
+    """
+    if isinstance(terms, Array) and len(terms) > _INLINE_TERMS:
+        size = len(terms) // _INLINE_TERMS
+        groups = [terms[i * size : (i + 1) * size] for i in range(_INLINE_TERMS)]
+        rest = jnp.concatenate([fold(combine, groups), terms[size * _INLINE_TERMS :]])
+        return fold(combine, lax.optimization_barrier(rest))
+    terms = [terms[i] for i in range(len(terms))]
+    while len(terms) > 1:
+        odd = terms[len(terms) // 2 * 2 :]
+        terms = [*map(combine, terms[::2], terms[1::2]), *odd]
+    return terms[0]
+
+
+def larger(a: Array, b: Array) -> Array:
+    """The maximum in one instruction, since it need not pass NaN on."""
+    return jnp.where(a > b, a, b)
+
+
+def repeated(matrix: Float[Array, "*T I J"], length: int) -> Float[Array, "T I J"]:
+    """`matrix` with a time axis. Copying it as one flat row vectorises better."""
+    if matrix.ndim == 3:
+        return matrix
+    rows = jnp.broadcast_to(lax.optimization_barrier(matrix.ravel()), (length, matrix.size))
+    return lax.optimization_barrier(rows).reshape(length, *matrix.shape)
+
+
 def gram(root: Float[Array, "... J I"]) -> Float[Array, "... I I"]:
     """root.T @ root."""
     return matmul(root.mT, root)
@@ -91,8 +121,8 @@ def diagonal(a: Float[Array, "... I I"]) -> Float[Array, "... I"]:
     return jnp.diagonal(a, axis1=-2, axis2=-1)
 
 
-def sandwich(outer: Float[Array, "I J"], inner: Float[Array, "J J"]) -> Float[Array, "I I"]:
-    return matmul(matmul(outer, inner), outer.T)
+def sandwich(outer: Float[Array, "... I J"], inner: Float[Array, "... J J"]) -> Array:
+    return matmul(matmul(outer, inner), outer.mT)
 
 
 def unless_zero(function: Callable[[Array], Array], x: Array) -> Array:

@@ -75,7 +75,7 @@ class Blocks(NamedTuple):
             if self.length % self.size:
                 is_own = (jnp.arange(self.size) < count).reshape(-1, *[1] * (y.ndim - 1))
                 part = jnp.where(is_own, part, _window(y, start, self.size))
-            return _write(y, jnp.broadcast_to(part, (self.size, *y.shape[1:])), start)
+            return _write(y, part, start)
 
         return jax.tree.map(write, ys, parts)
 
@@ -110,25 +110,47 @@ def scan_some(
     step: Callable[[Carry, Any], tuple[Carry, T]],
     init: Carry,
     xs: Any,
-    count: Array,
+    count: Array | int,
     *,
     reverse: bool = False,
+    axis: int = 0,
 ) -> tuple[Carry, T]:
-    """`lax.scan` over the first `count` steps; the other outputs are zero. For forward use only."""
+    """`lax.scan` over the first `count` steps of an axis; the other outputs are zero. For forward
+    use only."""
     step = jax.jit(step)
-    length = len(jax.tree.leaves(xs)[0])
-
-    def at(index: Array | int) -> Any:
-        return jax.tree.map(lambda x: x[0], _window(xs, index, 1))
+    length = jax.tree.leaves(xs)[0].shape[axis]
 
     def advance(index: Array, state: tuple[Carry, T]) -> tuple[Carry, T]:
         index = count - 1 - index if reverse else index
-        carry, parts = step(state[0], at(index))
-        return carry, jax.tree.map(lambda y, part: _write(y, part[None], index), state[1], parts)
+        carry, parts = step(state[0], entry(xs, index, axis))
+        return carry, with_entry(state[1], parts, index, axis)
 
-    _, shapes = jax.eval_shape(step, init, at(0))
-    ys = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), shapes)
-    return lax.fori_loop(jnp.zeros_like(count), count, advance, (init, ys))
+    _, shapes = jax.eval_shape(step, init, entry(xs, 0, axis))
+    ys = stacked_zeros(shapes, length, axis)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(count), advance, (init, ys))
+
+
+def entry(xs: T, index: Array | int, axis: int = 0) -> T:
+    """Each leaf at an index that is in range."""
+    options = {"keepdims": False, "allow_negative_indices": False}
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, axis % x.ndim, **options), xs)
+
+
+def with_entry(ys: T, parts: T, index: Array, axis: int = 0) -> T:
+    def write(y: Array, part: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(
+            y, part, index, axis % y.ndim, allow_negative_indices=False
+        )
+
+    return jax.tree.map(write, ys, parts)
+
+
+def stacked_zeros(shapes: T, length: int, axis: int = 0) -> T:
+    def zeros(like: Any) -> Array:
+        place = axis % (like.ndim + 1)
+        return jnp.zeros((*like.shape[:place], length, *like.shape[place:]), like.dtype)
+
+    return jax.tree.map(zeros, shapes)
 
 
 def split_varying(tree: Any, ranks: Any) -> tuple[Any, Any]:

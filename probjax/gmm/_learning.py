@@ -222,7 +222,11 @@ def _em(
     gaps = update_if(~complete, lambda: weights @ jnp.isnan(points.x), jnp.zeros_like(units))
     offset = (weights.sum() - gaps) @ jnp.log(units)
     problem = _Problem(points, complete, units, jnp.asarray(ridge), model)
-    algorithm = Algorithm(functools.partial(_step, constraints), lambda model, _: scales(model))
+    algorithm = Algorithm(
+        functools.partial(_step, constraints),
+        lambda model, _: scales(model),
+        ascends=lambda problem: problem.ridge == 0,
+    )
     result = run_em(algorithm, model, problem, weights.sum(), max_iters, tol, progress)
     return result.shifted(-offset)
 

@@ -9,14 +9,14 @@ from jaxtyping import Float
 
 from probjax._core.batching import all_in_batch
 from probjax._numerics import gaussian
-from probjax._numerics.linalg import diagonal, dot
+from probjax._numerics.linalg import diagonal, dot, fold
 from probjax.gmm._model import GMM, variances
 
 T = TypeVar("T")
 
 # Entries in a chunk's largest array: enough to occupy the cores, few enough to stay in cache.
 _CHUNK_ENTRIES = 2**19
-_FEW_COLUMNS = 8
+_FEW_COLUMNS, _INLINE_COLUMNS = 8, 4
 
 
 class Scores(NamedTuple):
@@ -90,7 +90,14 @@ def _complete_scorer(model: GMM, units: Array, whiteners: Array | None) -> Score
 
     def score(x: Array) -> Scores:
         deviations = x - model.means[..., None]
-        distances = jnp.square(dot(whiteners, deviations)).sum(1)
+        if len(x) > _INLINE_COLUMNS:
+            distances = jnp.square(dot(whiteners, deviations)).sum(1)
+        else:
+            terms = [
+                [whiteners[:, i, j, None] * deviations[:, j] for j in range(i + 1)]
+                for i in range(len(x))
+            ]
+            distances = fold(jnp.add, [jnp.square(fold(jnp.add, row)) for row in terms])
         return Scores(gaussian.log_density(distances, determinants, len(x)), deviations, None)
 
     return score

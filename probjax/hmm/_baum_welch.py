@@ -105,7 +105,9 @@ def baum_welch(
 ) -> Fit[HMM]:
     model = model.replace(emission=model.emission.constrained(Options(*plan, ridge)))
     level = typical_log_density(windows.rows[0], windows.weights[0])
-    algorithm = Algorithm(functools.partial(_step, plan), _scales, _repair)
+    algorithm = Algorithm(
+        functools.partial(_step, plan), _scales, _repair, lambda problem: problem.ridge == 0
+    )
     problem, num_steps = _Problem(model, windows, ridge, level), windows.weights.sum()
     result = run_em(algorithm, _learned(model, plan), problem, num_steps, max_iters, tol, progress)
     return result.replace(model=model.replace(**result.model)).shifted(level * num_steps)

@@ -29,6 +29,9 @@ class _Components(NamedTuple):
     whiteners: Array | None
     shares: Array | None
 
+    def relative_logs(self, rows: Array) -> Float[Array, "K N"]:
+        return self.evidence(rows).relative_logs()
+
     def evidence(self, rows: Array) -> Evidence:
         def run(score: Scorer, _: int) -> Array:
             return self._mixed(score(columns(rows)).log_densities)[1]

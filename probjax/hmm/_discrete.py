@@ -17,8 +17,6 @@ from probjax._numerics.linalg import inner
 from probjax.gmm._scores import columns
 from probjax.hmm._emission import Emission, Options, frequencies, has_data, kept_positive, num_free
 
-# Up to this many symbols, comparing with each beats a scatter.
-_FEW_SYMBOLS = 32
 # From this count on, five terms of Stirling's series are exact in float64.
 _STIRLING_FROM = 16
 
@@ -55,14 +53,15 @@ class Categorical(Emission):
         return as_symbols(name, steps, given, self.probs.shape[1])
 
     def evidence(self, rows: Array) -> Evidence:
-        table = jnp.pad(self.probs, ((0, 0), (1, 0)), constant_values=1)
-        return Evidence(factors=table.at[:, rows + 1].get(mode="clip"))
+        return Evidence(factors=_look_up(self.probs, rows, 1))
+
+    def relative_logs(self, rows: Array) -> Float[Array, "K N"]:
+        if self.probs.shape[1] > len(rows):
+            return super().relative_logs(rows)
+        return _look_up(lax.optimization_barrier(jnp.log(self.probs)), rows, 0)
 
     def tally(self, rows: Array, weights: Float[Array, "K N"]) -> Float[Array, "K V"]:
-        size = self.probs.shape[1]
-        if size <= _FEW_SYMBOLS:
-            return inner(weights, (rows == jnp.arange(size)[:, None]).astype(weights.dtype))
-        return jax.ops.segment_sum(weights.T, rows, size).T
+        return jax.ops.segment_sum(weights.T, rows, self.probs.shape[1]).T
 
     def improved(self, tally: Any, given: Self, options: Options) -> Self:
         return self.replace(probs=frequencies(jnp.where(self.probs > 0, tally, 0), given.probs))
@@ -147,6 +146,10 @@ def as_counts(name: str, steps: Array, given: Array, width: int | None) -> Float
         name, "hold counts (NaN marks a missing one)", _is_count, steps.reshape(given.shape)
     )
     return rows
+
+
+def _look_up(table: Float[Array, "K V"], symbols: Array, if_missing: int) -> Float[Array, "K N"]:
+    return jnp.where(symbols < 0, if_missing, jnp.take(table, symbols, axis=1, mode="clip"))
 
 
 def _poisson_log_prob(counts: Array, rates: Array) -> Array:

@@ -94,6 +94,9 @@ class Emission(Model):
         seen, rows = _fill_gaps(rows)
         return Evidence(jnp.where(seen, jax.vmap(self.log_prob, out_axes=1)(rows), 0))
 
+    def relative_logs(self, rows: Array) -> Float[Array, "K N"]:
+        return self.evidence(rows).relative_logs()
+
     def tally(self, rows: Array, weights: Float[Array, "K N"]) -> Any:
         seen, rows = _fill_gaps(rows)
         return (weights * seen).sum(1), self.statistics(rows, weights * seen)

@@ -1,7 +1,7 @@
 """Linear dynamical systems with Gaussian noise: Kalman filtering, smoothing and learning."""
 
 from probjax.lds._continuous import discretize
-from probjax.lds._expectation import Statistics
+from probjax.lds._expectation import Regression, Statistics
 from probjax.lds._inference import (
     filter,
     forecast,
@@ -21,6 +21,7 @@ __all__ = [
     "Belief",
     "Filtered",
     "Forecast",
+    "Regression",
     "Smoothed",
     "Statistics",
     "SteadyState",

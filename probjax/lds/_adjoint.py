@@ -4,13 +4,29 @@ The adjoint of a predicted state is the slope r of the later log-likelihood in i
 curvature N. No covariance is inverted, so any may be singular.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from probjax._numerics.linalg import matmul, matvec, sandwich, symmetrize
+from probjax._numerics.scan import split_varying
 from probjax.lds._recursion import Steps, restart_if
+
+
+class Adjoint(NamedTuple):
+    slope: Array
+    curvature: Array
+
+
+class Stretch(NamedTuple):
+    """Consecutive steps. A matrix that is the same in all of them needs no time axis."""
+
+    transition: Array
+    emission: Array
+    filtered: Steps
+    cuts: Array | None
 
 
 class Vectors(NamedTuple):
@@ -44,36 +60,57 @@ class Spreads(NamedTuple):
     sensor_couplings: Any = None
 
 
-def slope_step(
-    slope: Array, F: Array, H: Array, at: Steps, cut: Array | None
-) -> tuple[Array, Vectors]:
-    """From the slope of the next state to that of this one."""
-    slope = restart_if(cut, jnp.zeros_like(slope), slope)
-    pulled = matvec(F.T, slope)
-    sensor_slope = at.scores - matvec(at.gains.T, pulled)
-    vectors = Vectors(at.means + matvec(at.covs, pulled), slope, sensor_slope)
-    return pulled + matvec(H.T, sensor_slope), vectors
+def adjoints(
+    run: Callable[..., tuple[Any, Array]], later: Adjoint, stretch: Stretch, *, steady: bool = False
+) -> tuple[Adjoint, Adjoint]:
+    """The adjoint of a stretch's first state, and for each step that of the state after it.
+
+    `run(step, carry, xs)` is a backward scan. In a `steady` stretch the curvature stays as it is.
+    """
+    F, H, at, cuts = stretch
+
+    def slope_step(slope: Array, F: Array, H: Array, gain: Array, score: Array) -> Array:
+        pulled = matvec(F.T, slope)
+        return pulled + matvec(H.T, score - matvec(gain.T, pulled))
+
+    def curvature_step(curvature: Array, kept: Array, own: Array) -> Array:
+        return own + sandwich(kept.T, curvature)
+
+    def recur(function: Any, start: Array, terms: tuple, ranks: tuple) -> tuple[Array, Array]:
+        varying, merge = split_varying(terms, ranks)
+
+        def step(carry: Array, inputs: Any) -> tuple[Array, Array]:
+            carry = restart_if(inputs[1], jnp.zeros_like(carry), carry)
+            return function(carry, *merge(inputs[0])), carry
+
+        return run(step, start, (varying, cuts))
+
+    slope, slopes = recur(slope_step, later.slope, (F, H, at.gains, at.scores), (2, 2, 2, 1))
+    curvature = curvatures = later.curvature
+    if not steady:
+        terms = F - matmul(matmul(F, at.gains), H), sandwich(H.mT, at.precisions)
+        curvature, curvatures = recur(curvature_step, later.curvature, terms, (2, 2))
+    return Adjoint(slope, curvature), Adjoint(slopes, curvatures)
 
 
-def curvature_step(
-    curvature: Array, F: Array, H: Array, at: Steps, cut: Array | None
-) -> tuple[Array, Spreads]:
-    """From the curvature of the next state to that of this one."""
-    curvature = restart_if(cut, jnp.zeros_like(curvature), curvature)
-    half_pulled = matmul(curvature, F)
-    pulled = matmul(F.T, half_pulled)
-    explained = matmul(pulled, at.covs)
-    spreads = Spreads(
-        covs=symmetrize(at.covs - matmul(at.covs, explained)),
-        move_curvatures=curvature,
-        move_couplings=matmul(half_pulled, at.covs),
-        sensor_curvatures=at.precisions + sandwich(at.gains.T, pulled),
-        sensor_couplings=sensor_coupling(at.gains, explained),
+def hindsight(following: Adjoint, stretch: Stretch) -> dict[str, Array]:
+    """The fields of `Vectors` and `Spreads` for each step, from the adjoint of the next state."""
+    (slopes, curvatures), (F, _, at, _) = following, stretch
+    pulled = matvec(F.mT, slopes)
+    vectors = Vectors(
+        at.means + matvec(at.covs, pulled), slopes, at.scores - matvec(at.gains.mT, pulled)
     )
-    kept = jnp.eye(len(F), dtype=F.dtype) - matmul(at.gains, H)
-    return sandwich(H.T, at.precisions) + sandwich(kept.T, pulled), spreads
+    moved, moved_gains = matmul(F, at.covs), matmul(F, at.gains)
+    couplings = matmul(curvatures, moved)
+    spreads = Spreads(
+        covs=symmetrize(at.covs - matmul(moved.mT, couplings)),
+        move_curvatures=curvatures,
+        move_couplings=couplings,
+        sensor_curvatures=at.precisions + sandwich(moved_gains.mT, curvatures),
+        sensor_couplings=sensor_coupling(at.gains, F, couplings),
+    )
+    return vectors._asdict() | spreads._asdict()
 
 
-def sensor_coupling(gain: Array, explained: Array) -> Array:
-    """`explained` is F' M."""
-    return gain.T - matmul(gain.T, explained)
+def sensor_coupling(gain: Array, F: Array, move_coupling: Array) -> Array:
+    return gain.mT - matmul(matmul(F, gain).mT, move_coupling)

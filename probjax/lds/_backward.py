@@ -4,23 +4,22 @@ Every block takes the quick adjoint form. Those where it lost digits, as after a
 long gap, are then done again in whitened coordinates.
 """
 
+import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from probjax._core.batching import all_in_batch, any_in_batch, select
 from probjax._numerics.compensated import accumulate, corrected
-from probjax._numerics.linalg import diagonal, dot
+from probjax._numerics.linalg import diagonal, dot, repeated
 from probjax._numerics.roots import psd_root
-from probjax._numerics.scan import scan_some, split_varying
+from probjax._numerics.scan import entry, scan_some, split_varying, stacked_zeros, with_entry
 from probjax.lds import _whitened
-from probjax.lds._adjoint import Spreads, Vectors, curvature_step, slope_step
+from probjax.lds._adjoint import Adjoint, Spreads, Stretch, Vectors, adjoints, hindsight
 from probjax.lds._recursion import (
     SETTLED_ROUNDINGS,
     Pass,
-    Steps,
     blocks_of,
     recent,
     split_matrices,
@@ -49,10 +48,10 @@ class Hindsight(NamedTuple):
     curvature: Array
 
 
-class _Adjoint(NamedTuple):
-    slope: Array
-    curvature: Array
-    spreads: Spreads  # of the latest step
+class _Later(NamedTuple):
+    """What a block is told by the one after it."""
+
+    adjoint: Adjoint
     settled: Array
     sharpness: Array  # the size of the curvatures whose rounding errors are still present
 
@@ -61,92 +60,61 @@ def backward(series: Series, filtered: Pass, request: Request, weights: Array | 
     blocks, (length, m), n = blocks_of(series), series.readings.shape, len(series.mean)
     varying, merge = split_varying((series.transition, series.emission), (2, 2))
     can_cancel = _CAN_CANCEL & (request.each | request.summed)
-    can_settle = blocks.number > 1 and not varying
+
+    def block(state: tuple[_Later, Any], index: Array) -> tuple[Any, Any]:
+        (later, results), count = state, blocks.span(index)[1]
+        reused = all_in_batch(blocks.read(filtered.reused, index).all())
+        # The smoothed covariances take the place of the filtered ones.
+        steps = filtered.steps._replace(covs=results[0].get("covs", filtered.steps.covs))
+        last_cov = steps.covs[blocks.span(index)[0] + count - 1]
+
+        def run(steady: bool) -> tuple[_Later, Array, Any]:
+            matrices, at, cuts = blocks.read((varying, steps, series.cuts), index)
+            if steady:
+                at = at._replace(covs=last_cov, gains=at.gains[0], precisions=at.precisions[0])
+            stretch = Stretch(*merge(matrices), at, cuts)
+            scan_back = functools.partial(scan_some, count=count, reverse=True)
+            adjoint, following = adjoints(scan_back, later.adjoint, stretch, steady=steady)
+            fields = hindsight(following, stretch)
+            wanted = {name: fields[name] for name in request.each | request.summed}
+            has_cancelled, sharpness = _has_cancelled(later, stretch, following, wanted, count)
+            lossy = any_in_batch(has_cancelled) if can_cancel else jnp.array(False)
+            settled = reused
+            if not steady:
+                settled &= _has_settled(recent(following.curvature, jnp.int32(0))[0])
+                settled &= cuts is None or ~cuts.any()
+            sums = _weighted_sums(fields, request, blocks.read(weights, index), count)
+            sums = {k: jnp.where(lossy & (k in can_cancel), 0, v) for k, v in sums.items()}
+            each = {k: fields[k] for k in request.each}
+            each |= {k: repeated(each[k], blocks.size) for k in each.keys() & Spreads._fields}
+            return _Later(adjoint, settled, jnp.where(lossy, sharpness, 0)), lossy, (each, sums)
+
+        if blocks.number > 1 and not varying:
+            steady = reused & all_in_batch(later.settled)
+            earlier, lossy, parts = lax.cond(steady, lambda: run(True), lambda: run(False))
+        else:
+            earlier, lossy, parts = run(False)
+        return (earlier, _store(series, results, parts, index)), (lossy, later.adjoint, last_cov)
 
     def zeros(*shape: int) -> Array:
         return jnp.zeros(shape, series.mean.dtype)
 
-    def block(state: tuple[_Adjoint, Any], index: Array) -> tuple[Any, Any]:
-        (later, results), count = state, blocks.span(index)[1]
-        reused = all_in_batch(blocks.read(filtered.reused, index).all())
-
-        def run(steady: bool) -> tuple[_Adjoint, Array, Any]:
-            matrices, at, cuts = blocks.read((varying, filtered.steps, series.cuts), index)
-            F, H = merge(matrices)
-            if steady:
-                at = at._replace(covs=at.covs[0], gains=at.gains[0], precisions=None)
-            own = later if steady else None
-            adjoint, fields = _adjoint_block(later, own, F, H, at, cuts, count, request)
-            has_cancelled, sharpness = _has_cancelled(later, F, at, fields, count)
-            lossy = any_in_batch(has_cancelled) if can_cancel else jnp.array(False)
-            sums = _weighted_sums(fields, request, blocks.read(weights, index), count)
-            sums = {k: jnp.where(lossy & (k in can_cancel), 0, v) for k, v in sums.items()}
-            each = {k: jnp.broadcast_to(fields[k], (blocks.size, *shapes[k])) for k in request.each}
-            adjoint = adjoint._replace(
-                settled=adjoint.settled & reused, sharpness=jnp.where(lossy, sharpness, 0)
-            )
-            return adjoint, lossy, (each, sums)
-
-        steady = reused & all_in_batch(later.settled)
-        adjoint, lossy, parts = (
-            lax.cond(steady, lambda: run(True), lambda: run(False)) if can_settle else run(False)
-        )
-        return (adjoint, _store(series, results, parts, index)), (lossy, later[:2])
-
     shapes = Vectors((n,), (n,), (m,))._asdict()
     shapes |= Spreads((n, n), (n, n), (n, n), (m, m), (m, n))._asdict()
-    each = {name: zeros(length, *shapes[name]) for name in request.each}
+    each = {
+        k: filtered.steps.covs if k == "covs" else zeros(length, *shapes[k]) for k in request.each
+    }
     columns = 0 if weights is None else weights.shape[1]
     sums = {name: (zeros(columns, *shapes[name]),) * 2 for name in request.summed}
-    spreads = Spreads(**{name: zeros(*shapes[name]) for name in _needed_spreads(request)})
-    last = _Adjoint(zeros(n), zeros(n, n), spreads, jnp.array(False), zeros(n))
-    (first, results), (lossy, adjoints) = lax.scan(
+    last = _Later(Adjoint(zeros(n), zeros(n, n)), jnp.array(False), zeros(n))
+    (first, results), ends = lax.scan(
         block, (last, (each, sums)), jnp.arange(blocks.number, dtype=jnp.int32), reverse=True
     )
     if can_cancel:
         kept = Request(request.each & can_cancel, request.summed & can_cancel)
-        results = _redo(series, filtered.steps, kept, weights, lossy, adjoints, results)
+        results = _redo(series, filtered.steps.means, kept, weights, ends, results)
     each, sums = results
-    return Hindsight(each, {k: corrected(*v) for k, v in sums.items()}, *first[:2])
-
-
-def _needed_spreads(request: Request) -> set[str]:
-    return {"move_curvatures"} | (request.each | request.summed) & set(Spreads._fields)
-
-
-def _adjoint_block(
-    later: _Adjoint,
-    steady: _Adjoint | None,
-    F: Array,
-    H: Array,
-    at: Steps,
-    cuts: Array | None,
-    count: Array,
-    request: Request,
-) -> tuple[_Adjoint, dict[str, Array]]:
-    """A block's first adjoint and its fields. A `steady` block's spreads have no time axis."""
-
-    def recur(step: Any, start: Array, at: Steps, keep: Any) -> tuple[Array, Any]:
-        ranks = Steps(1, 2, 2, 2, 1)
-        ranks = Steps(*(None if x is None else rank for x, rank in zip(at, ranks, strict=True)))
-        varying, merge = split_varying((F, H, at), (2, 2, ranks))
-
-        def advance(carry: Array, inputs: Any) -> tuple[Array, Any]:
-            carry, outputs = step(carry, *merge(inputs[0]), inputs[1])
-            return carry, {k: v for k, v in outputs._asdict().items() if k in keep}
-
-        return scan_some(advance, start, (varying, cuts), count, reverse=True)
-
-    at = at._replace(terms=None)
-    slope, vectors = recur(slope_step, later.slope, at._replace(precisions=None), request.each)
-    if steady is not None:
-        spreads = {k: v for k, v in later.spreads._asdict().items() if v is not None}
-        return later._replace(slope=slope), vectors | spreads
-    at = at._replace(means=None, scores=None)
-    curvature, spreads = recur(curvature_step, later.curvature, at, _needed_spreads(request))
-    first = Spreads(**{name: array[0] for name, array in spreads.items()})
-    settled = _has_settled(recent(spreads["move_curvatures"], jnp.int32(0))[0])
-    return _Adjoint(slope, curvature, first, settled, later.sharpness), vectors | spreads
+    return Hindsight(each, {k: corrected(*v) for k, v in sums.items()}, *first.adjoint)
 
 
 def _has_settled(curvatures: Array) -> Array:
@@ -156,7 +124,7 @@ def _has_settled(curvatures: Array) -> Array:
 
 
 def _has_cancelled(
-    later: _Adjoint, F: Array, at: Steps, fields: dict[str, Array], count: Array
+    later: _Later, stretch: Stretch, following: Adjoint, fields: dict[str, Array], count: Array
 ) -> tuple[Array, Array]:
     """Whether P N P, and P less that, may have magnified rounding too much; and N's size."""
 
@@ -165,7 +133,8 @@ def _has_cancelled(
             return rows
         return jnp.where(jnp.arange(len(rows))[:, None] < count, rows, 0).max(0)
 
-    curvatures = largest(jnp.abs(diagonal(fields["move_curvatures"])))
+    F, _, at, _ = stretch
+    curvatures = largest(jnp.abs(diagonal(following.curvature)))
     sharpness = jnp.maximum(curvatures, later.sharpness)
     variances = diagonal(at.covs)
     growth = 1 + (largest(variances) * largest((F**2 * sharpness[:, None]).sum(-2))).sum()
@@ -195,11 +164,10 @@ def _store(series: Series, results: Any, parts: Any, index: Array) -> Any:
 
 def _redo(
     series: Series,
-    steps: Steps,
+    means: Array,
     request: Request,
     weights: Array | None,
-    lossy: Array,
-    adjoints: tuple[Array, Array],
+    ends: tuple[Array, Adjoint, Array],
     results: Any,
 ) -> Any:
     """Smooth the `lossy` blocks in whitened coordinates, keeping one block's links at a time.
@@ -209,7 +177,8 @@ def _redo(
     """
     blocks, prior = blocks_of(series), _whitened.prior_prediction(series)
     varying, merge = split_matrices(series)
-    inputs = varying, steps.means, (series.readings, series.drifts, series.cuts)
+    lossy, later_adjoints, last_covs = ends
+    inputs = varying, means, (series.readings, series.drifts, series.cuts)
     follows, precedes = jnp.append(False, lossy[:-1]), jnp.append(lossy[1:], False)
 
     def link(state: _whitened.Prediction, inputs: Any) -> tuple[Any, _whitened.Link]:
@@ -222,7 +191,7 @@ def _redo(
 
     def start_of_run(index: Array) -> _whitened.Prediction:
         before = jnp.maximum(blocks.span(index)[0] - 1, 0)
-        (matrices, mean, (_, drift, cut)), cov = _at((inputs, steps.covs), before)
+        (matrices, mean, (_, drift, cut)), cov = entry(inputs, before), last_covs[index - 1]
         state = _whitened.prediction(mean, psd_root(cov), merge(matrices), drift)
         return select((index == 0) | (False if cut is None else cut), prior, state)
 
@@ -231,14 +200,16 @@ def _redo(
         is_back = schedule[turn] >= blocks.number
         index = jnp.where(is_back, 2 * blocks.number - 1 - schedule[turn], schedule[turn])
         count, window = blocks.span(index)[1], blocks.read(inputs, index)
-        start = select(follows[index], _at(starts, index), start_of_run(index))
+        start = select(follows[index], entry(starts, index), start_of_run(index))
         end, links = scan_some(link, start, window, count)
-        starts = jax.tree.map(lambda x, y: x.at[index + 1].set(y), starts, end)
+        starts = with_entry(starts, end, index + 1)
 
         # The first sweep runs no steps back. The second overwrites the zeros that it stores.
-        matrices, root, (_, _, cut) = _at((window[0], links.root, window[2]), count - 1)
+        matrices, root, (_, _, cut) = entry((window[0], links.root, window[2]), count - 1)
         F = merge(matrices).transition * (1 if cut is None else ~cut)
-        z = select(precedes[index], z, _whitened.from_adjoint(*_at(adjoints, index), root, F))
+        z = select(
+            precedes[index], z, _whitened.from_adjoint(*entry(later_adjoints, index), root, F)
+        )
         count = jnp.where(is_back, count, 0)
         z, fields = scan_some(smooth, z, (window[0], links, window[1]), count, reverse=True)
         sums = _weighted_sums(fields, request, blocks.read(weights, index), count)
@@ -247,10 +218,6 @@ def _redo(
 
     turns = jnp.concatenate([lossy & precedes, lossy[::-1]])
     schedule = jnp.flatnonzero(turns, size=len(turns)).astype(jnp.int32)
-    starts = jax.tree.map(lambda x: jnp.zeros((blocks.number + 1, *x.shape), x.dtype), prior)
+    starts = stacked_zeros(prior, blocks.number + 1)
     z = _whitened.Whitened(series.mean, series.root, series.root)
     return lax.fori_loop(0, turns.sum(), visit, (starts, z, results))[2]
-
-
-def _at(xs: Any, index: Array) -> Any:
-    return jax.tree.map(lambda x: x[index], xs)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from probjax._core.batching import all_in_batch, select, update_if
 from probjax._numerics.compensated import accumulate, corrected
 from probjax._numerics.gaussian import log_density
-from probjax._numerics.linalg import gram, matmul, matvec
+from probjax._numerics.linalg import gram, matmul, matvec, repeated
 from probjax._numerics.roots import psd_root
 from probjax._numerics.scan import Blocks, block_length, scan_blocks, scan_some, split_varying
 from probjax.lds._series import Series
@@ -227,6 +227,6 @@ def collect_steps(
         "gains": matmul(gains.responses, gains.unmix),
         "precisions": gram(whitener),
     }
-    fields = {k: jnp.broadcast_to(v, (len(means), *v.shape[-2:])) for k, v in matrices.items()}
+    fields = {k: repeated(v, len(means)) for k, v in matrices.items()}
     fields |= {"means": means, "scores": scores, "terms": terms}
     return Steps(**{name: fields[name] for name in wanted})

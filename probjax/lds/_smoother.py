@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from probjax._core.kernel import full_precision
-from probjax._numerics.scan import scan, split_varying
-from probjax.lds._adjoint import curvature_step, slope_step
+from probjax._numerics.scan import scan
+from probjax.lds._adjoint import Adjoint, Stretch, adjoints, hindsight
 from probjax.lds._backward import Hindsight, Request, backward
 from probjax.lds._batching import run_batchable
 from probjax.lds._recursion import Pass, Steps, forward
@@ -44,22 +44,22 @@ def plain_smoother(
 ) -> tuple[Hindsight, Array]:
     """`run_smoother` with no shortcut and no second attempt, which JAX can differentiate."""
     filtered = run_filter(series, Steps._fields)
-    varying, merge = split_varying((series.transition, series.emission), (2, 2))
+    stretch = Stretch(series.transition, series.emission, filtered.steps, series.cuts)
 
-    def step(adjoint: tuple[Array, Array], inputs: Any) -> tuple[Any, Any]:
-        terms = *merge(inputs[0]), *inputs[1:]
-        slope, vectors = slope_step(adjoint[0], *terms)
-        curvature, spreads = curvature_step(adjoint[1], *terms)
-        fields = vectors._asdict() | spreads._asdict()
-        wanted = {k: v for k, v in fields.items() if k in request.each | request.summed}
-        return (slope, curvature), (wanted, slope, curvature)
+    def run(step: Any, start: Array, xs: Any) -> tuple[Array, Array]:
+        def keeping(carry: Array, inputs: Any) -> tuple[Array, Any]:
+            carry, output = step(carry, inputs)
+            return carry, (carry, output)
 
-    last = jnp.zeros_like(series.mean), jnp.zeros_like(series.cov)
-    inputs = varying, filtered.steps, series.cuts
-    fields, slopes, curvatures = scan(step, last, inputs, reverse=True)
+        carries, outputs = scan(keeping, start, xs, reverse=True)
+        return carries[0], outputs
+
+    last = Adjoint(jnp.zeros_like(series.mean), jnp.zeros_like(series.cov))
+    first, following = adjoints(run, last, stretch)
+    fields = hindsight(following, stretch)
     each = {name: fields[name] for name in request.each - {"terms"}}
     summed = {name: jnp.einsum("tw,tij->wij", weights, fields[name]) for name in request.summed}
-    return _with_terms(Hindsight(each, summed, slopes[0], curvatures[0]), filtered, request)
+    return _with_terms(Hindsight(each, summed, *first), filtered, request)
 
 
 def _with_terms(result: Hindsight, filtered: Pass, request: Request) -> tuple[Hindsight, Array]:

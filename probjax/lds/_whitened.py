@@ -92,7 +92,7 @@ def smooth_step(
     spreads = Spreads(
         covs=gram(matmul(z.root, link.root)),
         move_couplings=move_coupling,
-        sensor_couplings=sensor_coupling(link.gain, matmul(F.T, move_coupling)),
+        sensor_couplings=sensor_coupling(link.gain, F, move_coupling),
     )
     pulled = matmul(matmul(F.T, z.coupling), link.contraction.T)
     previous = Whitened(

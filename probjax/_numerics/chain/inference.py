@@ -10,19 +10,33 @@ from jax import Array
 
 from probjax._core.batching import update_if
 from probjax._core.kernel import full_precision
+from probjax._numerics.chain.batching import run_batchable
 from probjax._numerics.chain.problem import Chain, Posterior
 from probjax._numerics.chain.scaled import filter_scaled, smooth_scaled
 from probjax._numerics.chain.wide import filter_wide, smooth_wide
 
 Pass = Callable[[Chain, frozenset[str]], Posterior]
 
+_PER_STEP = {"probs", "log_probs"}
+
 
 def _either(scaled: Callable[[Chain, frozenset[str]], tuple[Posterior, Array]], wide: Pass) -> Pass:
     @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
     @full_precision
     def run(chain: Chain, wanted: frozenset[str]) -> Posterior:
-        result, is_sound = scaled(chain, wanted)
-        return update_if(~is_sound, lambda: wide(chain, wanted).only(wanted), result.only(wanted))
+        def alone(chain: Chain) -> Posterior:
+            result, is_sound = scaled(chain, wanted)
+            return update_if(
+                ~is_sound, lambda: wide(chain, wanted).only(wanted), result.only(wanted)
+            )
+
+        def joined(chain: Chain, number: int) -> tuple[Posterior, Array]:
+            result, is_sound = scaled(chain, wanted | {"terms"})
+            result = result.only(wanted)._replace(log_likelihood=result.terms)
+            result = jax.tree.map(lambda x: x.reshape(number, -1, *x.shape[1:]), result)
+            return result._replace(log_likelihood=result.log_likelihood.sum(1)), is_sound
+
+        return run_batchable(alone, joined, chain) if wanted <= _PER_STEP else alone(chain)
 
     @run.defjvp
     @full_precision

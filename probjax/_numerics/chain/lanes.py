@@ -13,12 +13,14 @@ from jax import Array, lax
 
 from probjax._core.batching import all_in_batch
 from probjax._numerics.chain.problem import Chain, Evidence
+from probjax._numerics.scan import entry, scan_some, stacked_zeros, with_entry
 
 T = TypeVar("T")
 
 _MIN_LANE_STEPS, _MIN_LANES, _MAX_LANES = 256, 8, 64
-_BLOCK_STEPS, _SINGLE_BLOCK_STEPS = 32, 1024
-_MAX_ROUNDS = 8
+# A block is long enough to hide its fixed costs, and small enough to stay in cache.
+_BLOCK_POINTS, _BLOCK_ENTRIES, _MIN_BLOCK_STEPS = 2048, 2**15, 16
+_MIN_BLOCKS, _MAX_ROUNDS = 4, 8
 
 
 class Steps(NamedTuple):
@@ -46,12 +48,16 @@ class Lanes(NamedTuple):
         return jnp.moveaxis(x, 0, 2)
 
     def join(self, x: Array) -> Array:
-        """[blocks, steps, ..., lanes] -> [T, ...]."""
-        return jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[2:-1])[: self.length]
+        """[blocks, ..., steps, lanes] -> [T, ...]."""
+        return jnp.moveaxis(x, (-1, -2), (0, 2)).reshape(-1, *x.shape[1:-2])[: self.length]
+
+    def spread(self, x: Array) -> Array:
+        """[T, ...] -> [blocks, ..., steps, lanes], which `join` undoes."""
+        return jnp.moveaxis(self.split(x), (1, 2), (-2, -1))
 
     def inputs(self, chain: Chain) -> Steps:
         weights, cuts = chain.timeline()
-        transition = self.split(chain.transition)[:, :, 0] if chain.transition.ndim == 3 else None
+        transition = self.spread(chain.transition) if chain.transition.ndim == 3 else None
         return Steps(
             self.split(chain.rows), self.split(weights, 0), self.split(cuts, True), transition
         )
@@ -62,7 +68,9 @@ def lanes_for(chain: Chain, *, single: bool = False) -> Lanes:
     lanes = min(length // _MIN_LANE_STEPS // _MIN_LANES * _MIN_LANES, _MAX_LANES)
     if single or lanes == 0 or chain.transition.ndim == 3:
         lanes = 1
-    blocks = -(-length // (lanes * (_BLOCK_STEPS if lanes > 1 else _SINGLE_BLOCK_STEPS)))
+    steps = max(min(_BLOCK_POINTS, _BLOCK_ENTRIES // len(chain.initial)) // lanes, _MIN_BLOCK_STEPS)
+    # Lanes are compared between blocks, so the second round takes at least one.
+    blocks = max(-(-length // (lanes * steps)), 1 if lanes == 1 else _MIN_BLOCKS)
     return Lanes(length, blocks, -(-length // (lanes * blocks)), lanes)
 
 
@@ -70,7 +78,7 @@ def flat_rows(block: Steps) -> Array:
     return block.rows.reshape(-1, *block.rows.shape[2:])
 
 
-def block_evidence(chain: Chain, block: Steps) -> Evidence:
+def block_evidence(evidence: Evidence, block: Steps) -> Evidence:
     """[K, steps, lanes]. A step of no weight says nothing."""
 
     def shaped(x: Array | None, blank: int) -> Array | None:
@@ -78,8 +86,14 @@ def block_evidence(chain: Chain, block: Steps) -> Evidence:
             return None
         return jnp.where(block.weights > 0, x.reshape(-1, *block.weights.shape), blank)
 
-    logs, factors = chain.source.evidence(flat_rows(block))
-    return Evidence(shaped(logs, 0), shaped(factors, 1))
+    return Evidence(shaped(evidence.logs, 0), shaped(evidence.factors, 1))
+
+
+def walk(
+    step: Callable[[Array, Any], tuple[Array, T]], message: Array, xs: Any, *, reverse: bool = False
+) -> tuple[Array, T]:
+    """Scan the steps of a block, whose arrays are [..., steps, lanes]."""
+    return scan_some(step, message, xs, jax.tree.leaves(xs)[0].shape[-2], reverse=reverse, axis=-2)
 
 
 def sweep(
@@ -98,24 +112,23 @@ def sweep(
     if num_lanes == 1:
         return lax.scan(block, start, xs, reverse=reverse)[1], jnp.array(True)
     block = jax.jit(block)
-    shapes = jax.eval_shape(block, start, jax.tree.map(lambda x: x[0], xs))
+    shapes = jax.eval_shape(block, start, entry(xs, 0))
     is_first = jnp.arange(num_lanes) == (num_lanes - 1 if reverse else 0)
 
     def advance(state: Any) -> Any:
         turn, _, message, stored = state
         place = turn % num_blocks
         index = num_blocks - 1 - place if reverse else place
-        message, outputs = block(message, jax.tree.map(lambda x: x[index], xs))
-        joined = (turn >= num_blocks) & all_in_batch(agree(message, stored[0][index]).all())
-        stored = jax.tree.map(lambda x, y: x.at[index].set(y), stored, (message, outputs))
+        message, outputs = block(message, entry(xs, index))
+        joined = (turn >= num_blocks) & all_in_batch(agree(message, entry(stored[0], index)).all())
+        stored = with_entry(stored, (message, outputs), index)
         handed_on = jnp.where(is_first, start, jnp.roll(message, -1 if reverse else 1, axis=-1))
         return turn + 1, joined, jnp.where(place == num_blocks - 1, handed_on, message), stored
 
-    stored = jax.tree.map(lambda x: jnp.zeros((num_blocks, *x.shape), x.dtype), shapes)
     _, joined, _, (_, outputs) = lax.while_loop(
         lambda state: ~state[1] & (state[0] < _MAX_ROUNDS * num_blocks),
         advance,
-        (jnp.int32(0), jnp.array(False), start, stored),
+        (jnp.int32(0), jnp.array(False), start, stacked_zeros(shapes, num_blocks)),
     )
     # After as many rounds as there are lanes, each has run from its true start.
     return outputs, joined | (num_lanes <= _MAX_ROUNDS)

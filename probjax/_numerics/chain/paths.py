@@ -1,5 +1,6 @@
 """Whole paths through a chain: the most likely one, and random ones."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,40 +9,36 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int, PRNGKeyArray
 
-from probjax._core.batching import all_in_batch
+from probjax._core.batching import all_in_batch, select
+from probjax._numerics.chain.batching import run_batchable
 from probjax._numerics.chain.inference import run_filter
-from probjax._numerics.chain.lanes import Lanes, Steps, block_evidence, lanes_for, sweep
-from probjax._numerics.chain.problem import Chain
+from probjax._numerics.chain.lanes import (
+    Lanes,
+    Steps,
+    block_evidence,
+    flat_rows,
+    lanes_for,
+    sweep,
+    walk,
+)
+from probjax._numerics.chain.problem import Chain, Evidence
+from probjax._numerics.linalg import fold, larger
 
 _AGREEMENT_ROUNDINGS = 16
-_INLINE_STATES = 16
+_FEW_STATES = 16
 
 
 def best_path(chain: Chain) -> Int[Array, " T"]:
     """Viterbi's path, or -1 throughout if no path is possible."""
-    chain = lax.stop_gradient(chain)
-    log_initial, log_transition = jnp.log(chain.initial)[:, None], jnp.log(chain.transition)
 
-    def step(predicted: Array, inputs: Any) -> tuple[Array, Array]:
-        transition, logs = inputs
-        scores = predicted + logs
-        moves = log_transition if transition is None else jnp.log(transition)
-        # Measured from the best, the scores stay small enough to tell apart.
-        return _max_plus(moves, scores) - _max_states(scores), scores
+    def alone(chain: Chain) -> Array:
+        return _in_lanes_if_they_join(functools.partial(_viterbi, chain), chain)
 
-    def block(predicted: Array, steps: Steps) -> tuple[Array, Array]:
-        logs = block_evidence(chain, steps).as_logs()
-        logs = jnp.swapaxes(logs - logs.max(0), 0, 1)
-        return lax.scan(step, predicted, (steps.transition, logs))
+    def joined(chain: Chain, number: int) -> tuple[Array, Array]:
+        path, is_sound = _viterbi(chain, _lanes(chain))
+        return path.reshape(number, -1), is_sound & (path[0] >= 0)
 
-    def run(lanes: Lanes) -> tuple[Array, Array]:
-        inputs = lanes.inputs(chain)
-        start = jnp.where(jnp.arange(lanes.lanes) == 0, log_initial, 0)
-        scores, joined = sweep(block, start, inputs, _agree)
-        path, traced = _trace_back(chain, lanes, inputs, scores)
-        return path, joined & traced
-
-    return _in_lanes_if_they_join(run, chain)
+    return run_batchable(alone, joined, lax.stop_gradient(chain))
 
 
 def random_path(key: PRNGKeyArray, chain: Chain) -> Int[Array, " T"]:
@@ -52,19 +49,46 @@ def random_path(key: PRNGKeyArray, chain: Chain) -> Int[Array, " T"]:
     scores = logs + jax.random.gumbel(key, logs.shape, logs.dtype)
 
     def run(lanes: Lanes) -> tuple[Array, Array]:
-        return _trace_back(chain, lanes, lanes.inputs(chain), lanes.split(scores).swapaxes(2, 3))
+        return _trace_back(chain, lanes, lanes.inputs(chain), lanes.spread(scores))
 
     return _in_lanes_if_they_join(run, chain)
 
 
+def _lanes(chain: Chain) -> Lanes:
+    """Enough states fill a vector by themselves."""
+    return lanes_for(chain, single=len(chain.initial) > 2 * _FEW_STATES)
+
+
 def _in_lanes_if_they_join(run: Callable[[Lanes], tuple[Array, Array]], chain: Chain) -> Array:
-    lanes = lanes_for(chain)
-    path, joined = run(lanes)
-    if lanes.lanes == 1:
+    path, joined = run(_lanes(chain))
+    if _lanes(chain).lanes == 1:
         return path
     return lax.cond(
         all_in_batch(joined), lambda: path, lambda: run(lanes_for(chain, single=True))[0]
     )
+
+
+def _viterbi(chain: Chain, lanes: Lanes) -> tuple[Array, Array]:
+    log_initial, log_transition = jnp.log(chain.initial)[:, None], jnp.log(chain.transition)
+
+    def step(predicted: Array, inputs: Any) -> tuple[Array, Array]:
+        transition, logs, cut = inputs
+        scores = lax.optimization_barrier(predicted + logs)
+        moves = log_transition if transition is None else jnp.log(transition[..., 0])
+        # Measured from the best, the scores stay small enough to tell apart. Once none is
+        # possible they turn NaN, and stay so across cuts.
+        best = lax.optimization_barrier(fold(larger, scores))
+        return jnp.where(cut, log_initial + 0 * best, _max_plus(moves, scores) - best), scores
+
+    def block(predicted: Array, steps: Steps) -> tuple[Array, Array]:
+        logs = block_evidence(Evidence(chain.source.relative_logs(flat_rows(steps))), steps).logs
+        return walk(step, predicted, (steps.transition, logs, steps.cuts))
+
+    inputs = lanes.inputs(chain)
+    start = jnp.where(jnp.arange(lanes.lanes) == 0, log_initial, 0)
+    scores, joined = sweep(block, start, inputs, _agree)
+    path, traced = _trace_back(chain, lanes, inputs, scores)
+    return path, joined & traced
 
 
 def _trace_back(chain: Chain, lanes: Lanes, inputs: Steps, scores: Array) -> tuple[Array, Array]:
@@ -73,38 +97,44 @@ def _trace_back(chain: Chain, lanes: Lanes, inputs: Steps, scores: Array) -> tup
 
     def step(later: Array, inputs: Any) -> tuple[Array, Array]:
         transition, cut, scores = inputs
-        moves = log_transition[:, later] if transition is None else jnp.log(transition[:, later])
+        moves = _column(log_transition if transition is None else transition[..., 0], later)
+        moves = moves if transition is None else jnp.log(moves)
         states = _first_best(scores + jnp.where(cut, 0, moves))
         return states, states
 
     def block(later: Array, inputs: Any) -> tuple[Array, Array]:
-        return lax.scan(step, later, inputs, reverse=True)
+        return walk(step, later, inputs, reverse=True)
 
     guess = jnp.zeros(lanes.lanes, jnp.int32)
     xs = inputs.transition, inputs.cuts, scores
     path, joined = sweep(block, guess, xs, jnp.equal, reverse=True)
     lane, place = divmod(lanes.length - 1, lanes.blocks * lanes.steps)
-    is_possible = (scores[*divmod(place, lanes.steps), :, lane] > -jnp.inf).any()
+    is_possible = (scores[place // lanes.steps, :, place % lanes.steps, lane] > -jnp.inf).any()
     return jnp.where(is_possible, lanes.join(path), -1), joined
 
 
 def _max_plus(moves: Array, scores: Array) -> Array:
-    if len(moves) > _INLINE_STATES:
-        return (moves[:, :, None] + scores[:, None]).max(0)
-    return _max_states([move[:, None] + score for move, score in zip(moves, scores, strict=True)])
+    """The best score with which each state is reached."""
+    return fold(larger, moves[:, :, None] + scores[:, None])
 
 
-def _max_states(scores: Any) -> Array:
-    if len(scores) > _INLINE_STATES:
-        return scores.max(0)
-    best = scores[0]
-    for score in scores[1:]:
-        best = jnp.maximum(best, score)
-    return best
+def _column(matrix: Array, indices: Array) -> Array:
+    """matrix[:, indices]. Among a few columns, selecting bit by bit beats a gather."""
+    if len(matrix) > _FEW_STATES or len(indices) == 1:
+        return matrix.at[:, indices].get(mode="promise_in_bounds")
+    columns, bit = [matrix[:, k, None] for k in range(len(matrix))], 1
+    while len(columns) > 1:
+        pairs = [columns[i : i + 2] for i in range(0, len(columns), 2)]
+        columns, bit = [jnp.where(indices & bit, pair[-1], pair[0]) for pair in pairs], 2 * bit
+    return columns[0]
 
 
 def _first_best(scores: Array) -> Array:
-    return scores.argmax(0).astype(jnp.int32)
+    if len(scores) > 2 * _FEW_STATES:
+        return scores.argmax(0).astype(jnp.int32)
+    scores = lax.optimization_barrier(scores)
+    pairs = [(score, jnp.full(score.shape, k, jnp.int32)) for k, score in enumerate(scores)]
+    return fold(lambda a, b: select(b[0] > a[0], b, a), pairs)[1]
 
 
 def _agree(a: Array, b: Array) -> Array:

@@ -3,8 +3,10 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float
+
+from probjax._numerics.linalg import fold, larger
 
 
 class Evidence(NamedTuple):
@@ -20,13 +22,18 @@ class Evidence(NamedTuple):
         logs = 0 if self.logs is None else self.logs
         return jnp.asarray(logs) if self.factors is None else logs + jnp.log(self.factors)
 
+    def relative_logs(self) -> Float[Array, "K N"]:
+        """Measured from each step's largest, so that an outlier does not blur the other steps."""
+        logs = lax.optimization_barrier(self.as_logs())
+        return logs - lax.optimization_barrier(fold(larger, logs))
+
 
 class Chain(NamedTuple):
     """A chain and its observations.
 
     Attributes:
-        source: a pytree whose `evidence(rows)` scores each row on its own. Its
-            `tally(rows, weights[K, N])`, if that is wanted, adds up over rows.
+        source: a pytree whose `evidence(rows)` scores each row on its own, as does
+            `relative_logs(rows)` for paths. Its `tally(rows, weights[K, N])` adds up over rows.
         weights: how much each step counts, the same throughout a sequence. By default, 1.
         cuts: the steps after which a new sequence starts, the last one included.
         level: what to take from each step's log density, so that the total keeps its digits.
@@ -55,6 +62,7 @@ class Posterior(NamedTuple):
         log_probs: their logarithms, which do not underflow. They carry no derivative.
         tally: the source's, under `probs`.
         initial_slope, transition_slope, factor_slopes: the gradient of the log-likelihood.
+        terms: the log density of each step given the earlier ones, from the scaled pass alone.
     """
 
     log_likelihood: Float[Array, ""]
@@ -64,6 +72,7 @@ class Posterior(NamedTuple):
     initial_slope: Any = None
     transition_slope: Any = None
     factor_slopes: Any = None
+    terms: Any = None
 
     def only(self, wanted: frozenset[str]) -> "Posterior":
         return Posterior(self.log_likelihood, **{name: getattr(self, name) for name in wanted})

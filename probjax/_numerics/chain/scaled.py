@@ -11,9 +11,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from probjax._core.batching import update_if
-from probjax._numerics.chain.lanes import Lanes, Steps, block_evidence, flat_rows, lanes_for, sweep
+from probjax._numerics.chain.lanes import (
+    Lanes,
+    Steps,
+    block_evidence,
+    flat_rows,
+    lanes_for,
+    sweep,
+    walk,
+)
 from probjax._numerics.chain.problem import Chain, Posterior
-from probjax._numerics.linalg import dot, inner
+from probjax._numerics.linalg import dot, fold, inner, larger
 from probjax._numerics.mixing import exp_of_non_positive
 
 _AGREEMENT_ROUNDINGS = 16
@@ -21,24 +29,25 @@ _INLINE_STATES = 8
 
 
 class _Forward(NamedTuple):
-    """Per step: the prediction and the likelihoods, [steps, K, lanes], and their inner product.
-    Per block: the log-likelihood, and the least mass that any state was passed."""
+    """Per step: the prediction and the likelihoods, [K, steps, lanes], their inner product, and the
+    weighted log density. Per block: the least mass that each state was passed."""
 
     predicted: Any
     likelihoods: Any
     normalizers: Any
-    log_likelihood: Any
+    terms: Any
     least: Any
 
 
 def filter_scaled(chain: Chain, wanted: frozenset[str]) -> tuple[Posterior, Array]:
     lanes = lanes_for(chain)
-    forward, is_sound = _checked_forward(chain, lanes, lanes.inputs(chain), keep=bool(wanted))
-    total = forward.log_likelihood.sum()
-    if not wanted:
-        return Posterior(total), is_sound
-    probs = lanes.join(forward.predicted * forward.likelihoods / forward.normalizers[:, :, None])
-    return Posterior(total, probs, jnp.log(probs)), is_sound
+    keep = bool(wanted - {"terms"})
+    forward, is_sound = _checked_forward(chain, lanes, lanes.inputs(chain), keep=keep)
+    result = Posterior(forward.terms.sum(), terms=lanes.join(forward.terms))
+    if keep:
+        probs = lanes.join(forward.predicted * forward.likelihoods / forward.normalizers[:, None])
+        result = result._replace(probs=probs, log_probs=jnp.log(probs))
+    return result, is_sound
 
 
 def smooth_scaled(chain: Chain, wanted: frozenset[str]) -> tuple[Posterior, Array]:
@@ -48,35 +57,35 @@ def smooth_scaled(chain: Chain, wanted: frozenset[str]) -> tuple[Posterior, Arra
 
     def step(later: Array, inputs: Any) -> tuple[Array, Any]:
         """The message is the likelihood's slope in a step's prediction."""
-        transition, ratios, cut = inputs
+        transition, likelihoods, inverse, cut = inputs
         future = jnp.where(cut, 1, _apply(_or(transition, chain), later))
-        return ratios * future, (future, later)
+        return likelihoods * inverse * future, (future, later)
 
     def block(later: Array, inputs: tuple[Steps, _Forward, Array]) -> tuple[Array, Any]:
         steps, (predicted, likelihoods, normalizers, *_), starts = inputs
-        ratios = likelihoods * (1 / normalizers)[:, None]
-        xs = steps.transition, ratios, steps.cuts
-        later, (futures, slopes) = lax.scan(step, later, xs, reverse=True)
-        filtered = predicted * ratios
+        inverses = lax.optimization_barrier(1 / normalizers)
+        xs = steps.transition, likelihoods, inverses, steps.cuts
+        later, (futures, slopes) = walk(step, later, xs, reverse=True)
         # Dividing by the total, which would be 1, removes the drift of rounding.
-        shares = (steps.weights / _sum_states(filtered * futures))[:, None]
-        probs, leaving = filtered * futures * shares, filtered * shares * ~steps.cuts[:, None]
+        shares = steps.weights / fold(jnp.add, predicted * likelihoods * futures)
+        filtered = predicted * likelihoods * lax.optimization_barrier(shares)
+        leaving = filtered * ~steps.cuts
         fields = {
-            "probs": lambda: probs,
-            "tally": lambda: chain.source.tally(flat_rows(steps), _by_state(probs)),
-            "initial_slope": lambda: (ratios * futures * shares * starts[:, None]).sum((0, 2)),
+            "probs": lambda: filtered * futures,
+            "tally": lambda: chain.source.tally(flat_rows(steps), _flat(filtered * futures)),
+            "initial_slope": lambda: _flat(likelihoods * futures * shares * starts).sum(1),
             "transition_slope": lambda: (
-                inner(_by_state(leaving), _by_state(slopes))
+                inner(_flat(leaving), _flat(slopes))
                 if steps.transition is None
-                else leaving[:, :, None] * slopes[:, None]
+                else leaving[:, None] * slopes
             ),
-            "factor_slopes": lambda: predicted * futures * shares / normalizers[:, None],
+            "factor_slopes": lambda: predicted * futures * shares,
         }
-        return later, {name: fields[name]() for name in wanted}
+        return later, {name: fields[name]() for name in wanted - {"terms"}}
 
     starts = lanes.split(jnp.roll(chain.timeline()[1], 1), False)
     # Any guess will do, at the scale that makes its inner product with the prediction 1.
-    guess = jnp.ones_like(forward.predicted[0, 0])
+    guess = jnp.ones_like(forward.least[0])
     parts, joined = sweep(block, guess, (inputs, forward, starts), _agree, reverse=True)
     per_step = {"probs", "factor_slopes"} | (
         {"transition_slope"} if chain.transition.ndim == 3 else set()
@@ -85,7 +94,8 @@ def smooth_scaled(chain: Chain, wanted: frozenset[str]) -> tuple[Posterior, Arra
         name: lanes.join(part) if name in per_step else jax.tree.map(lambda x: x.sum(0), part)
         for name, part in parts.items()
     }
-    return Posterior(forward.log_likelihood.sum(), **fields), is_sound & joined
+    terms = lanes.join(forward.terms)
+    return Posterior(forward.terms.sum(), terms=terms, **fields), is_sound & joined
 
 
 def _checked_forward(
@@ -93,13 +103,13 @@ def _checked_forward(
 ) -> tuple[_Forward, Array]:
     info = jnp.finfo(chain.initial.dtype)
     forward, joined = _forward(chain, lanes, inputs, 0.0, keep)
-    is_finite = jnp.isfinite(forward.log_likelihood.sum())
+    is_finite = jnp.isfinite(forward.terms.sum())
 
     def survives_a_push() -> Array:
         """Give every state, at every step, far more than underflow can have taken from it."""
         pushed, joined = _forward(chain, lanes, inputs, float(info.tiny / info.eps), False)
-        change = jnp.abs(pushed.log_likelihood - forward.log_likelihood)
-        return joined & (change <= info.eps**0.5 * inputs.weights.mean(1)).all()
+        change = jnp.abs(pushed.terms - forward.terms)
+        return joined & (change <= 8 * _AGREEMENT_ROUNDINGS * info.eps * inputs.weights).all()
 
     has_underflow = forward.least.min() < float(info.tiny) ** 0.5
     is_sound = joined & is_finite
@@ -111,58 +121,51 @@ def _forward(
 ) -> tuple[_Forward, Array]:
     initial = chain.initial[:, None]
 
-    def step(predicted: Array, inputs: Any) -> tuple[Array, Any]:
-        transition, likelihoods, cut = inputs
+    def step(state: tuple[Array, Array], inputs: Any) -> tuple[tuple[Array, Array], Any]:
+        (predicted, least), (transition, likelihoods, cut) = state, inputs
         joint = predicted * likelihoods + push if push else predicted * likelihoods
-        normalizer = _sum_states(joint)
+        normalizer = fold(jnp.add, joint)
         moved = _apply(_or(transition, chain).T, joint)
-        moved = (moved + push if push else moved) * (1 / normalizer)
-        return jnp.where(cut, initial, moved), (predicted, normalizer)
+        moved = moved + push if push else moved
+        following = jnp.where(cut, initial, moved * lax.optimization_barrier(1 / normalizer))
+        return (following, -larger(-least, -jnp.where(cut, 1, moved))), (predicted, normalizer)
 
     def block(predicted: Array, steps: Steps) -> tuple[Array, _Forward]:
-        logs, factors = block_evidence(chain, steps)
+        logs, factors = block_evidence(chain.source.evidence(flat_rows(steps)), steps)
         shifts, likelihoods = 0, factors
         if logs is not None:
-            shifts = logs.max(0)
+            shifts = lax.optimization_barrier(fold(larger, logs))
             likelihoods = exp_of_non_positive(logs - shifts) * (1 if factors is None else factors)
-        likelihoods = jnp.swapaxes(likelihoods, 0, 1)  # pyright: ignore
-        last, (predicted, normalizers) = lax.scan(
-            step, predicted, (steps.transition, likelihoods, steps.cuts)
+        xs = steps.transition, likelihoods, steps.cuts
+        (last, least), (predicted, normalizers) = walk(
+            step, (predicted, jnp.ones_like(predicted)), xs
         )
         terms = jnp.log(normalizers) + (shifts if chain.level is None else shifts - chain.level)
-        passed = jnp.concatenate([predicted[1:], last[None]])
-        least = (jnp.where(steps.cuts[:, None], 1, passed) * normalizers[:, None]).min()
         kept = (predicted, likelihoods, normalizers) if keep else (None, None, None)
-        return last, _Forward(*kept, (steps.weights * terms).sum(0), least)
+        return last, _Forward(*kept, steps.weights * terms, least)
 
     start = jnp.where(jnp.arange(lanes.lanes) == 0, initial, 1 / len(initial))
     return sweep(block, start, inputs, _agree)
 
 
 def _or(transition: Array | None, chain: Chain) -> Array:
-    return chain.transition if transition is None else transition
+    return chain.transition if transition is None else transition[..., 0]
 
 
 def _apply(matrix: Array, messages: Array) -> Array:
     if len(matrix) > _INLINE_STATES:
         return dot(matrix, messages)
-    return sum(matrix[:, k, None] * messages[k] for k in range(len(matrix)))  # pyright: ignore
+    return fold(jnp.add, [matrix[:, k, None] * messages[k] for k in range(len(matrix))])
 
 
-def _sum_states(x: Array) -> Array:
-    if x.shape[-2] > 2 * _INLINE_STATES:
-        return x.sum(-2)
-    return sum(x[..., k, :] for k in range(x.shape[-2]))  # pyright: ignore
-
-
-def _by_state(x: Array) -> Array:
-    """[steps, K, lanes] -> [K, N], in the order of `flat_rows`."""
-    return jnp.swapaxes(x, 0, 1).reshape(x.shape[1], -1)
+def _flat(x: Array) -> Array:
+    """[K, steps, lanes] -> [K, N], in the order of `flat_rows`."""
+    return x.reshape(len(x), -1)
 
 
 def _agree(a: Array, b: Array) -> Array:
     """Entry by entry, up to scale. Such a difference never grows along a chain."""
-    a, b = a / a.sum(0), b / b.sum(0)
+    a, b = a / fold(jnp.add, a), b / fold(jnp.add, b)
     return ~(jnp.abs(a - b) > _AGREEMENT_ROUNDINGS * jnp.finfo(a.dtype).eps * a) & (
         jnp.isnan(a) == jnp.isnan(b)
     )
