@@ -1,4 +1,4 @@
-"""What every public kernel promises. A new kernel joins by adding a row to `calls`."""
+"""What every public kernel promises. A new kernel joins by adding a row to `tests/calls.py`."""
 
 import contextlib
 import inspect
@@ -8,111 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.tree_util import Partial
 
-from probjax import gmm, hmm, lds, mdp, nonlinear
-from tests.models import hmm_sequence, points_near, random_gmm, random_hmm, random_lds, random_mdp
-from tests.support import assert_close, with_gaps
-
-MODULES = gmm, hmm, lds, mdp, nonlinear
-# These read Python objects, not arrays.
-NOT_KERNELS = {mdp.from_gymnasium}
-
-
-def bend(matrix, state):
-    return jnp.sin(matrix @ state)
-
-
-def calls():
-    """Kernel -> (array arguments, other arguments, the shapes of the result's leaves)."""
-    rng, key = np.random.default_rng(0), jax.random.key(0)
-    mixture = random_gmm(rng, 2, 3, separation=3)
-    labels, x = points_near(rng, mixture, 60)
-    x = with_gaps(rng, x.astype(float), 0.05)
-    stats = gmm.Statistics(np.array([4.0, 6]), np.ones((2, 3)), 9 * mixture.covs, np.array(-1.0))
-    system, y, u = random_lds(rng, 3, 2, 1), with_gaps(rng, x[:9, :2], 0.2), rng.normal(size=(9, 1))
-    belief = lds.Belief(system.initial_mean, system.initial_cov)
-    dense, sparse = random_mdp(rng, 6, 3), random_mdp(rng, 6, 3, width=2, reward_axes=3)
-    curved = system.replace(
-        transition=Partial(bend, system.transition), emission=Partial(bend, system.emission / 4)
-    )
-    level, walk = lds.LDS(0, 4, 0.8, 1, 1, 1), rng.normal(size=60).cumsum() + rng.normal(size=60)
-    regression = lds.Regression(
-        np.array([[9.0, 1], [1, 5]]), np.array([[1.0, 2]]), np.array([[7.0]])
-    )
-    first = lds.Regression(np.array([[2.0]]), np.array([[1.0]]), np.array([[3.0]]))
-    sums = lds.Statistics(first, np.array(-1.0), regression, regression)
-    chain, symbolic = random_hmm(rng, 2, "gaussian"), random_hmm(rng, 2, "categorical")
-    chain = chain.replace(emission=hmm.Gaussian([[-2, 1], [2, 0.5]], [[1, 2], [1.5, 1]]))
-    z, symbols = hmm_sequence(rng, chain, 60, 0.1), hmm_sequence(rng, symbolic, 9, 0.2)
-    counts = hmm.Statistics(
-        np.array([2.0, 1]), 1.0 + np.eye(2), np.ones((2, 4)).cumsum(1), np.array(-1.0)
-    )
-
-    track, states = [(9, 3), (9, 3, 3), ()], [(2,), (2, 2), (2, 2), (2, 2)]
-    scalars, end = [(1,), *[(1, 1)] * 5], [(), (81,), (), ()]
-    model, em = [(2,), (2, 3), (2, 3, 3)], {"max_iters": 80, "tol": 1e-12}
-    fit, beliefs = [*model, (), (81,), (), ()], [(3,), (3, 3), (3, 3), (3,)]
-    solution = [(6,), (6,), (6, 3), (), (), ()]
-    return {
-        gmm.log_prob: ((mixture, x), {}, [(60,)]),
-        gmm.posterior: ((mixture, x), {}, [(60, 2)]),
-        gmm.sample: ((key, mixture), {"n": 5}, [(5,), (5, 3)]),
-        gmm.fit_labeled: ((x, labels), {"num_components": 2}, model),
-        gmm.e_step: ((mixture, x), {}, [*model, ()]),
-        gmm.m_step: ((mixture, stats), {}, model),
-        gmm.em: ((mixture, x), em, fit),
-        gmm.fit: ((key, x), {"num_components": 2, "restarts": 1, **em}, fit),
-        gmm.bic: ((mixture, x), {}, [()]),
-        gmm.condition: ((mixture, np.array([1.0, np.nan, np.nan])), {}, model),
-        gmm.impute: ((mixture, x), {}, [(60, 3)]),
-        hmm.log_likelihood: ((chain, z), {}, [()]),
-        hmm.filter: ((symbolic, symbols), {}, [(9, 2), ()]),
-        hmm.smooth: ((symbolic, symbols), {}, [(9, 2), ()]),
-        hmm.viterbi: ((chain, z), {}, [(60,)]),
-        hmm.update: ((chain, chain.initial, np.array([1.0, np.nan])), {}, [(2,)]),
-        hmm.predict: ((chain, chain.initial), {}, [(2,)]),
-        hmm.forecast: ((chain, chain.initial), {"num_steps": 3}, [(3, 2)]),
-        hmm.sample: ((key, chain), {"num_steps": 9}, [(9,), (9, 2)]),
-        hmm.sample_posterior: ((key, symbolic, symbols), {}, [(9,)]),
-        hmm.e_step: ((symbolic, symbols), {}, [(2,), (2, 2), (2, 4), ()]),
-        hmm.m_step: ((symbolic, counts), {}, [(2,), (2, 2), (2, 4)]),
-        hmm.em: ((chain, z), em, [*states, *end]),
-        hmm.fit: (
-            (key, z),
-            {"num_states": 2, "restarts": 1, "covariance": "diag", **em},
-            [*states, *end],
-        ),
-        hmm.bic: ((symbolic, symbols), {}, [()]),
-        lds.filter: ((system, y, u), {}, [*track, *beliefs]),
-        lds.smooth: ((system, y, u), {}, track),
-        lds.forecast: ((system, belief), {"num_steps": 9}, [*track[:2], (9, 2), (9, 2, 2)]),
-        lds.sample_posterior: ((key, system, y, u), {}, [(9, 3)]),
-        lds.steady_state: ((system,), {}, [(3, 2), (3, 3), (3, 3), (), ()]),
-        lds.discretize: (
-            (system.transition, system.transition_cov, u[:2, 0] ** 2),
-            {},
-            [(2, 3, 3)] * 2,
-        ),
-        lds.e_step: ((level, walk), {}, [*[(1, 1)] * 3, (), *[(2, 2), (1, 2), (1, 1)] * 2]),
-        lds.m_step: ((level, sums), {}, scalars),
-        lds.em: ((level, walk), {"learn": ("transition", "emission_cov"), **em}, [*scalars, *end]),
-        lds.fit: ((key, walk), {"state_dim": 1, "max_iters": 80, "tol": 0}, [*scalars, (1,), *end]),
-        nonlinear.filter: ((curved, y, u), {"method": "unscented"}, [*track, *beliefs]),
-        nonlinear.smooth: ((curved, y, u), {}, track),
-        nonlinear.log_likelihood: ((curved, y, u), {}, [()]),
-        nonlinear.sample: ((key, curved), {"num_steps": 9}, [(9, 3), (9, 2)]),
-        lds.log_likelihood: ((system, y, u), {}, [()]),
-        lds.initial_belief: ((system,), {}, beliefs),
-        lds.predict: ((system, belief, u[0]), {}, beliefs),
-        lds.update: ((system, belief, np.array([1.0, np.nan])), {}, beliefs),
-        lds.sample: ((key, system), {"num_steps": 9}, [(9, 3), (9, 2)]),
-        mdp.backup: ((sparse, rng.normal(size=6)), {}, [(6, 3)]),
-        mdp.evaluate: ((dense, rng.dirichlet(np.ones(3), 6)), {}, [(6,)]),
-        mdp.solve: ((sparse,), {}, solution),
-        mdp.value_iteration: ((dense,), {}, solution),
-        mdp.policy_iteration: ((dense,), {}, solution),
-    }
+from tests.calls import DETERMINED, MODULES, NOT_KERNELS, ONLY_INTEGERS, calls
+from tests.support import assert_close
 
 
 def is_float(leaf):
@@ -156,9 +54,11 @@ def compiler_events():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-each_kernel = pytest.mark.parametrize(
-    "kernel", calls(), ids=lambda f: f"{f.__module__.split('.')[1]}.{f.__name__}"
-)
+def each_kernel(but=()):
+    kernels = [kernel for kernel in calls() if kernel not in but]
+    return pytest.mark.parametrize(
+        "kernel", kernels, ids=lambda f: f"{f.__module__.split('.')[1]}.{f.__name__}"
+    )
 
 
 def test_every_public_function_is_covered():
@@ -166,13 +66,20 @@ def test_every_public_function_is_covered():
     assert set(filter(inspect.isfunction, public)) == set(calls()) | NOT_KERNELS
 
 
-@each_kernel
+@each_kernel()
 def test_plain_jitted_and_vmapped_calls_agree(kernel):
     arguments, options, shapes = calls()[kernel]
     other = nudged(arguments, 0.1)
 
     def call(arguments):
         return kernel(*arguments, **options)
+
+    def kept(result):
+        return (
+            [result]
+            if kernel in ONLY_INTEGERS
+            else answer(DETERMINED.get(kernel, lambda x: x)(result))
+        )
 
     result = call(arguments)
     leaves = jax.tree.leaves(result)
@@ -185,18 +92,19 @@ def test_plain_jitted_and_vmapped_calls_agree(kernel):
         other_result = call(other)
     assert not events
 
-    assert_close(answer(jax.jit(call)(arguments)), answer(result), 1e-5)
+    assert_close(kept(jax.jit(call)(arguments)), kept(result), 1e-5)
     batch = jax.vmap(call)(jax.tree.map(lambda *xs: jnp.stack(xs), arguments, other))
     chex.assert_tree_shape_prefix(batch, (2,))
     for i, single in enumerate([result, other_result]):
-        assert_close([x[i] for x in answer(batch)], answer(single), 1e-3)
+        assert_close([x[i] for x in kept(batch)], kept(single), 1e-3)
 
 
-@each_kernel
+@each_kernel(but=ONLY_INTEGERS)
 def test_derivatives_match_differences_in_float64(kernel):
     def score(t):
         arguments, options, _ = table[kernel]
-        parts = answer(kernel(*nudged(arguments, t), **options))
+        result = kernel(*nudged(arguments, t), **options)
+        parts = answer(DETERMINED.get(kernel, lambda result: result)(result))
         chex.assert_type(parts, jnp.result_type(float))
         return sum((x * np.cos(np.arange(x.size)).reshape(x.shape)).sum() for x in parts)
 
@@ -213,7 +121,7 @@ def test_derivatives_match_differences_in_float64(kernel):
     np.testing.assert_allclose(jax.grad(score)(0.0), want, rtol=2e-3)
 
 
-@each_kernel
+@each_kernel(but=ONLY_INTEGERS)
 def test_no_product_loses_precision_on_a_gpu(kernel):
     arguments, options, _ = calls()[kernel]
 

@@ -17,6 +17,7 @@ from probjax._numerics import extrapolation
 from probjax._numerics.fixed_point import fixed_point, known_value, solve_contraction
 
 M = TypeVar("M")
+N = TypeVar("N")
 
 # The derivative's series shrinks at EM's own rate, but is summed to full precision.
 _MAX_DERIVATIVE_TERMS = 20_000
@@ -47,6 +48,9 @@ class Fit(Pytree, Generic[M]):
     history: Float[Array, " max_iters+1"]
     num_iters: Int[Array, ""]
     converged: Bool[Array, ""]
+
+    def with_model(self, model: N) -> "Fit[N]":
+        return Fit(model, self.log_likelihood, self.history, self.num_iters, self.converged)
 
     def shifted(self, nats: Array) -> "Fit[M]":
         """The same fit with `nats` added to its log-likelihoods."""

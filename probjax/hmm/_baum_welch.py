@@ -1,6 +1,7 @@
 """The two halves of a Baum-Welch iteration, and their loop."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -41,8 +42,8 @@ class Plan(NamedTuple):
     covariance: str | None
 
 
-def plan_for(model: HMM, learn: frozenset[str] | None, covariance: str | None) -> Plan:
-    learn = frozenset(FIELDS[:3]) if learn is None else learn
+def plan_for(model: HMM, names: Iterable[str] | None, covariance: str | None) -> Plan:
+    learn = frozenset(FIELDS[:3] if names is None else names)
     if "transition" in learn and model.transition.ndim == 3:
         raise ValueError(
             "EM cannot learn model.transition, because it varies with time. Leave it out of learn,"
@@ -62,7 +63,7 @@ def expect(
     model: HMM, windows: Window, level: Array | None = None, *, emission: bool = True
 ) -> Statistics:
     source = model.emission.source()
-    wanted = frozenset({"initial_slope", "transition_slope", *(["tally"] if emission else [])})
+    wanted = frozenset(["initial_slope", "transition_slope"] + ["tally"] * emission)
 
     def statistics(window: Window) -> Statistics:
         moves = model.transition if model.transition.ndim == 2 else model.transition[window.times]
@@ -110,7 +111,7 @@ def baum_welch(
     )
     problem, num_steps = _Problem(model, windows, ridge, level), windows.weights.sum()
     result = run_em(algorithm, _learned(model, plan), problem, num_steps, max_iters, tol, progress)
-    return result.replace(model=model.replace(**result.model)).shifted(level * num_steps)
+    return result.with_model(model.replace(**result.model)).shifted(level * num_steps)
 
 
 def _counts(probs: Array, slopes: Array) -> Array:

@@ -74,7 +74,7 @@ class _Normal(Emission):
         means = self.components().means
         return checks.as_rows(name, steps.astype(means.dtype), "T, D", means.shape[1], given)
 
-    def repaired(self, latest: Self) -> tuple[Self, Array]:
+    def repaired(self, latest: Any) -> tuple[Self, Array]:
         covs, before = self.components().covs, latest.components().covs
         if covs.ndim == 3:
             return self, keeps_spread(covs, before)
@@ -109,7 +109,7 @@ class Gaussian(_Normal):
     def constrained(self, options: Options) -> Self:
         return self.replace(covs=_constrained(self.components(), options).covs)
 
-    def improved(self, tally: Any, given: Self, options: Options) -> Self:
+    def improved(self, tally: Any, given: Any, options: Options) -> Self:
         model = _maximize(self.components(), tally, given.components(), options)
         return type(self)(model.means, model.covs)
 
@@ -169,7 +169,7 @@ class Mixture(_Normal):
     def constrained(self, options: Options) -> Self:
         return type(self)(jax.vmap(lambda gmm: _constrained(gmm, options))(self.gmms))
 
-    def improved(self, tally: Any, given: Self, options: Options) -> Self:
+    def improved(self, tally: Any, given: Any, options: Options) -> Self:
         shape = self.gmms.weights.shape
         sums = [x.reshape(*shape, *x.shape[1:]) for x in (tally.counts, tally.sums, tally.squares)]
 
@@ -182,7 +182,7 @@ class Mixture(_Normal):
     def separate_fields(self) -> tuple[str, ...]:
         return "weights", "means", "covs"
 
-    def repaired(self, latest: Self) -> tuple[Self, Array]:
+    def repaired(self, latest: Any) -> tuple[Self, Array]:
         weights = kept_positive(self.gmms.weights, latest.gmms.weights)
         return type(self)(self.gmms.replace(weights=weights)), super().repaired(latest)[1]
 

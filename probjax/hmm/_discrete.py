@@ -63,13 +63,13 @@ class Categorical(Emission):
     def tally(self, rows: Array, weights: Float[Array, "K N"]) -> Float[Array, "K V"]:
         return jax.ops.segment_sum(weights.T, rows, self.probs.shape[1]).T
 
-    def improved(self, tally: Any, given: Self, options: Options) -> Self:
+    def improved(self, tally: Any, given: Any, options: Options) -> Self:
         return self.replace(probs=frequencies(jnp.where(self.probs > 0, tally, 0), given.probs))
 
     def separate_fields(self) -> tuple[str, ...]:
         return ("probs",)
 
-    def repaired(self, latest: Self) -> tuple[Self, Array]:
+    def repaired(self, latest: Any) -> tuple[Self, Array]:
         return self.replace(probs=kept_positive(self.probs, latest.probs)), jnp.array(True)
 
 
@@ -115,7 +115,7 @@ class Poisson(Emission):
             weights, jnp.where(seen, counts, 0)
         )
 
-    def improved(self, tally: Any, given: Self, options: Options) -> Self:
+    def improved(self, tally: Any, given: Any, options: Options) -> Self:
         exposures, totals = (x.reshape(self.rates.shape) for x in tally)
         alive = jax.vmap(has_data, 1, 1)(tally[0]).reshape(self.rates.shape)
         rates = jnp.where(self.rates > 0, totals / jnp.where(alive, exposures, 1), 0)
@@ -124,7 +124,7 @@ class Poisson(Emission):
     def separate_fields(self) -> tuple[str, ...]:
         return ("rates",)
 
-    def repaired(self, latest: Self) -> tuple[Self, Array]:
+    def repaired(self, latest: Any) -> tuple[Self, Array]:
         rates = jnp.where(latest.rates > 0, jnp.maximum(self.rates, LEAST_KEPT * latest.rates), 0)
         return self.replace(rates=rates), jnp.array(True)
 

@@ -109,7 +109,7 @@ class Emission(Model):
         """The emission in the form that `improved` returns."""
         return self
 
-    def improved(self, tally: Any, given: Self, options: Options) -> Self:
+    def improved(self, tally: Any, given: Any, options: Options) -> Self:
         """The M-step. States without data, and fields not learned, are taken from `given`."""
         alive = has_data(tally[0])
 
@@ -120,7 +120,7 @@ class Emission(Model):
 
         return jax.tree.map(keep, self.maximize(tally[1]), given)
 
-    def repaired(self, latest: Self) -> tuple[Self, Array]:
+    def repaired(self, latest: Any) -> tuple[Self, Array]:
         """An emission near this extrapolated one, and whether it is valid."""
         return latest, jnp.array(True)
 

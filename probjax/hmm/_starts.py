@@ -12,7 +12,6 @@ from probjax._core import checks
 from probjax._core.arguments import Arguments, count
 from probjax._core.arrays import as_array, is_traced
 from probjax._core.sequences import as_batch, is_missing
-from probjax._numerics.gaussian import column_moments
 from probjax.gmm._model import GMM, Points
 from probjax.gmm._starts import from_partition, k_means
 from probjax.hmm._continuous import Gaussian, Mixture
@@ -55,7 +54,7 @@ def random_start(key: PRNGKeyArray, points: Points, shape: Shape) -> HMM:
 
 
 def _categorical(key: PRNGKeyArray, points: Points, shape: Shape) -> Categorical:
-    counts = jax.ops.segment_sum(points.weights, points.x, shape.num_symbols)
+    counts = jax.ops.segment_sum(jnp.asarray(points.weights), points.x, shape.num_symbols)
     probs = counts * jax.random.exponential(key, (shape.num_states, len(counts)), counts.dtype)
     return Categorical(probs / probs.sum(1, keepdims=True))
 
@@ -66,7 +65,7 @@ def _poisson(key: PRNGKeyArray, points: Points, shape: Shape) -> Poisson:
     clusters = from_partition(
         points._replace(labels=labels), shape.num_states, "diag", jnp.zeros(())
     )
-    rates = (1 - _START_RIDGE) * clusters.means + _START_RIDGE * column_moments(*points[:2])[0]
+    rates = (1 - _START_RIDGE) * clusters.means + _START_RIDGE * clusters.weights @ clusters.means
     return Poisson(rates[:, 0] if rates.shape[1] == 1 else rates)
 
 

@@ -70,9 +70,10 @@ def backward(series: Series, filtered: Pass, request: Request, weights: Array | 
 
         def run(steady: bool) -> tuple[_Later, Array, Any]:
             matrices, at, cuts = blocks.read((varying, steps, series.cuts), index)
+            F, H = merge(matrices)
             if steady:
                 at = at._replace(covs=last_cov, gains=at.gains[0], precisions=at.precisions[0])
-            stretch = Stretch(*merge(matrices), at, cuts)
+            stretch = Stretch(F, H, at, cuts)
             scan_back = functools.partial(scan_some, count=count, reverse=True)
             adjoint, following = adjoints(scan_back, later.adjoint, stretch, steady=steady)
             fields = hindsight(following, stretch)

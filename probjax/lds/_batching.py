@@ -32,10 +32,10 @@ def run_batchable(
         axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
 
         def apart() -> R:
-            return map_members(lambda *member: run(*member, False), axes, arguments)
+            return map_members(lambda s, w: run(s, w, False), axes, arguments)
 
         def together() -> R:
-            return jax.vmap(lambda *member: run(*member, True), axes)(*arguments)
+            return jax.vmap(lambda s, w: run(s, w, True), axes)(*arguments)
 
         # Series without gaps have the same covariances, so they share one recursion for them.
         if any(batched[0]._replace(mean=False, remainder=False, readings=False, drifts=False)):

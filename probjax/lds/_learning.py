@@ -116,7 +116,7 @@ def em(
     num_steps = windows.weights.sum()
     result = run_em(algorithm, start, problem, num_steps, max_iters, tol, progress)
     warn_unless(result.converged | (tol == 0))
-    return result.replace(model=model.replace(**result.model[0])).shifted(level * num_steps)
+    return result.with_model(model.replace(**result.model[0])).shifted(level * num_steps)
 
 
 @kernel(ADVICE, state_dim=count(1), **_model.SEQUENCES)

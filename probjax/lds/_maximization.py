@@ -1,5 +1,6 @@
 """The M-step: regress each noise on its inputs, and move what they explain into the model."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,10 +25,10 @@ FIELDS = tuple(name for cov, factors in EQUATIONS.values() for name in (*factors
 _SUM_ROUNDINGS, _STATE_ROUNDINGS = 8, 100
 
 
-def learnable(model: LDS, learn: frozenset[str] | None) -> tuple[LDS, frozenset[str]]:
+def learnable(model: LDS, names: Iterable[str] | None) -> tuple[LDS, frozenset[str]]:
     """The fields to learn, by default all those given, and `model` with zeros for new offsets."""
-    if learn is None:
-        learn = frozenset(name for name in FIELDS if getattr(model, name) is not None)
+    given = (name for name in FIELDS if getattr(model, name) is not None)
+    learn = frozenset(given if names is None else names)
     if "control" in learn and model.control is None:
         raise ValueError("learn names 'control', but model.control is None: give it a start")
     varying = varying_fields(model)

@@ -90,10 +90,10 @@ def block_evidence(evidence: Evidence, block: Steps) -> Evidence:
 
 
 def walk(
-    step: Callable[[Array, Any], tuple[Array, T]], message: Array, xs: Any, *, reverse: bool = False
-) -> tuple[Array, T]:
+    step: Callable[[Any, Any], tuple[Any, T]], carry: Any, xs: Any, *, reverse: bool = False
+) -> tuple[Any, T]:
     """Scan the steps of a block, whose arrays are [..., steps, lanes]."""
-    return scan_some(step, message, xs, jax.tree.leaves(xs)[0].shape[-2], reverse=reverse, axis=-2)
+    return scan_some(step, carry, xs, jax.tree.leaves(xs)[0].shape[-2], reverse=reverse, axis=-2)
 
 
 def sweep(

@@ -50,7 +50,7 @@ def smooth_wide(chain: Chain, wanted: frozenset[str]) -> Posterior:
     probs = jnp.where(log_likelihood == -jnp.inf, jnp.nan, probs)
     tally = chain.source.tally(chain.rows, probs) if "tally" in wanted else None
     factor_slopes = None if factors is None else factor_slopes.T
-    return Posterior(log_likelihood, probs.T, None, tally, *slopes, factor_slopes)
+    return Posterior(log_likelihood, probs.T, None, tally, slopes[0], slopes[1], factor_slopes)
 
 
 def _forward(chain: Chain, evidence: Evidence) -> Posterior:

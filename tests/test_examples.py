@@ -1,0 +1,23 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def numbers(name, pattern, capsys):
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return [[float(x) for x in match] for match in re.findall(pattern, capsys.readouterr().out)]
+
+
+def test_the_missile_is_found_within_its_stated_margins(capsys):
+    rows = numbers("missile.py", r"(-?\d+) \+/- +(\d+) m, truly +(-?\d+)", capsys)
+    assert len(rows) == 4
+    assert all(abs(estimate - truth) < 1.5 * margin for estimate, margin, truth in rows)
+
+
+def test_the_regimes_are_learned_with_a_users_own_emission(capsys):
+    calm, stormy = numbers("regimes.py", r"slope (\S+), variance (\S+)", capsys)
+    assert calm + stormy == pytest.approx([0.9, 0.1, -0.3, 2], rel=0.15)
