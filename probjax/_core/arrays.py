@@ -44,6 +44,16 @@ def as_array(name: str, value: Any) -> Any:
     return array
 
 
+def is_missing(array: Any) -> Any:
+    """NaN among floats, and -1 among integers."""
+    return jnp.isnan(array) if jnp.issubdtype(array.dtype, jnp.floating) else array == -1
+
+
+def is_small(integers: Any) -> bool:
+    """Whether they are known to be exact in float32."""
+    return not is_traced(integers) and bool(np.abs(integers).max(initial=0) <= 2**24)
+
+
 def as_floats(name: str, value: Any) -> Any:
     """An array in float32, or in float64 if that is enabled and `value` is not narrower."""
     if type(value) in (int, float) and default_float() == np.float64:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import eval_context
 
-from probjax._core.arrays import is_traced
+from probjax._core.arrays import is_missing, is_traced
 
 # Probabilities typed with a few digits are renormalised; anything further off is a mistake.
 _SUM_TOLERANCE = 1e-4
@@ -115,6 +115,11 @@ def require_no_infinity(name: str, array: Array) -> None:
     )
 
 
+def require_every_column(name: str, rows: Array) -> None:
+    quick = has_finite_sum if jnp.issubdtype(rows.dtype, jnp.floating) else None
+    require(name, "have a value in every column", _has_every_column, rows, quick=quick)
+
+
 def require_finite(name: str, array: Array) -> None:
     require(name, "be finite", jnp.isfinite, array, quick=has_finite_sum)
 
@@ -154,8 +159,14 @@ def has_finite_sum(array: Array) -> Array:
 
 
 def _extremes_in_range(indices: Array, start: int, stop: int) -> Array:
-    # Unsigned, an index below the start is very large.
-    return (indices - start).astype(jnp.int32).view(jnp.uint32).max() < jnp.uint32(stop - start)
+    if indices.dtype != jnp.int32:
+        return (indices.min() >= start) & (indices.max() < stop)
+    # Unsigned, an index below the start is very large, so one pass will do.
+    return (indices - jnp.int32(start)).view(jnp.uint32).max() < jnp.uint32(stop - start)
+
+
+def _has_every_column(rows: Array) -> Array:
+    return (~is_missing(rows)).any(0).all()
 
 
 def _not_inf(array: Array) -> Array:

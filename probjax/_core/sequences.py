@@ -9,18 +9,22 @@ from jax import Array
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments
-from probjax._core.arrays import as_array, as_data, as_floats, as_indices, is_traced
+from probjax._core.arrays import as_array, as_data, as_floats, as_indices, is_small, is_traced
 
 
 def pad(sequences: Iterable[Any]) -> tuple[Array, Array]:
     """Stack sequences of unequal length: the batch [B, T, ...] and the `lengths` [B] for a fitter.
 
-    The padding is NaN, or -1 if all the sequences hold integers.
+    The padding is NaN, or -1 if all the sequences hold integers. Only a symbol is missing at
+    -1, so pad floats if the batch is to be used without its lengths.
 
     >>> batch, lengths = pad([[1, 0, 2], [2]])
     >>> batch.tolist(), lengths.tolist()
     ([[1, 0, 2], [2, -1, -1]], [3, 1])
     """
+    sequences = list(sequences)
+    if len({tuple(table.columns) for table in sequences if hasattr(table, "columns")}) > 1:
+        raise ValueError("sequences must all have the same columns, in the same order")
     arrays = [as_array(f"sequences[{i}]", sequence) for i, sequence in enumerate(sequences)]
     filled = [array for array in arrays if array.size]
     if not filled:
@@ -33,7 +37,7 @@ def pad(sequences: Iterable[Any]) -> tuple[Array, Array]:
 
     numpy = jnp if is_traced(filled) else np
     steps = numpy.concatenate(filled)
-    whole = steps.dtype.kind != "f" and (is_traced(steps) or np.abs(steps).max() < 2**31)
+    whole = steps.dtype.kind != "f" and (is_traced(steps) or is_small(steps))
     steps = as_indices("sequences", steps) if whole else as_data("sequences", steps, ordered=True)
     steps = numpy.concatenate([steps, numpy.full_like(steps[:1], missing_value(steps))])
     lengths = np.array([len(array) for array in arrays], np.int32)
@@ -44,10 +48,6 @@ def pad(sequences: Iterable[Any]) -> tuple[Array, Array]:
 
 def missing_value(array: Any) -> float:
     return np.nan if jnp.issubdtype(array.dtype, jnp.floating) else -1
-
-
-def is_missing(array: Array) -> Array:
-    return jnp.isnan(array) if jnp.issubdtype(array.dtype, jnp.floating) else array == -1
 
 
 def as_batch(name: str, array: Array, lengths: Array | None, step_rank: int) -> Array:

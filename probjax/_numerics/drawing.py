@@ -1,4 +1,4 @@
-"""Draws from discrete distributions by their cumulative sums. A zero is never drawn."""
+"""Draws from discrete distributions. What has probability 0 is never drawn."""
 
 from typing import Any
 
@@ -32,6 +32,25 @@ def draw_chain(
         return _pick(merge(inputs[0])[state], inputs[1]), state
 
     return scan(step, _pick(_thresholds(initial), uniforms[0]), (varying, uniforms[1:]))
+
+
+def draw_counts(key: PRNGKeyArray, rates: Array) -> Array:
+    """Poisson counts, or -1 for one that int32 cannot hold.
+
+    JAX's rejection test cancels at large rates, where a skewed normal is right to rounding.
+    """
+    rates = lax.stop_gradient(rates)
+    is_large, (small_key, large_key) = (
+        rates > jnp.finfo(rates.dtype).eps ** -0.5,
+        jax.random.split(key),
+    )
+    small = jax.random.poisson(small_key, jnp.where(is_large, 0, rates), dtype=jnp.int32)
+    z, whole = jax.random.normal(large_key, rates.shape, rates.dtype), jnp.floor(rates)
+    excess = jnp.round(rates - whole + jnp.sqrt(rates) * z + (z**2 - 1) / 6)
+    large = jnp.where(
+        whole + excess < 2.0**31, whole.astype(jnp.int32) + excess.astype(jnp.int32), -1
+    )
+    return jnp.where(is_large, large, small)
 
 
 def _thresholds(probs: Array) -> Array:

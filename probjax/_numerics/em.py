@@ -29,7 +29,7 @@ _TRIAL_ITERS, _TRIAL_TOL = 50, 2e-4
 _JUDGED_ITERS = 24
 _TOTAL_ROUNDINGS = 2
 
-ADVICE = "raise max_iters or tol"
+ADVICE = "raise max_iters or tol, or start elsewhere if the log-likelihood is not finite"
 
 
 class Fit(Pytree, Generic[M]):
@@ -135,6 +135,13 @@ def _fixed_steps(
     return Fit(model, history[-1], history, jnp.int32(num_steps), jnp.array(False))
 
 
+class _State(NamedTuple):
+    fit: Fit
+    candidate: Any
+    cycle: Any
+    finished: Array
+
+
 def _iterate(
     algorithm: Algorithm,
     model: M,
@@ -144,42 +151,37 @@ def _iterate(
     max_iters: int,
     bar: ProgressBar | None,
 ) -> Fit[M]:
-    def iterate(state: tuple[Fit[M], M, Any]) -> tuple[Fit[M], M, Any]:
-        last, tried, cycle = state
+    def iterate(state: _State) -> _State:
+        last, tried, cycle, _ = state
         following, total = algorithm.step(tried, data)
-        step = last.num_iters + 1
+        step, is_finite = last.num_iters + 1, jnp.isfinite(total)
         rounding = _TOTAL_ROUNDINGS * jnp.finfo(total.dtype).eps * (jnp.abs(total) + size)
-        has_fallen = total < last.log_likelihood - rounding
-        # EM falls only where a covariance collapses. The best model so far is then the answer.
-        stands = ~(has_fallen & algorithm.ascends(data))
+        has_risen = is_finite & (total >= last.log_likelihood - rounding)
+        is_on_path = jnp.array(True)
         if algorithm.repair is not None:
-            has_risen, scales = ~has_fallen & jnp.isfinite(total), algorithm.scales(tried, data)
             cycle, following, is_on_path = extrapolation.advance(
-                cycle, following, has_risen, scales, algorithm.repair
+                cycle, following, has_risen, algorithm.scales(tried, data), algorithm.repair
             )
-            stands &= is_on_path
-        tried, total = select(stands, (tried, total), (last.model, last.log_likelihood))
+        # EM falls only where a covariance collapses. The best model so far is then the answer.
+        stands = has_risen | (is_on_path & is_finite & ~jnp.asarray(algorithm.ascends(data)))
+        tried, total = select(
+            stands | (step == 0), (tried, total), (last.model, last.log_likelihood)
+        )
         span = jnp.minimum(step, 1 if algorithm.repair is None else _JUDGED_ITERS)
         gain = (total - last.history[step - span]) / jnp.maximum(span, 1)
         is_flat = (gain <= tol * size) & (gain >= -jnp.maximum(tol * size, rounding))
-        converged = is_flat & (tol > 0) & jnp.isfinite(total)
+        converged = is_flat & (tol > 0) & is_finite
         if bar:
             bar.tick()
-        return (
-            Fit(tried, total, last.history.at[step].set(total), step, converged),
-            following,
-            cycle,
-        )
-
-    def unfinished(state: tuple[Fit[M], M, Any]) -> Array:
-        fit = state[0]
-        is_lost = (fit.num_iters >= 0) & ~jnp.isfinite(fit.log_likelihood)
-        return ~fit.converged & ~is_lost & (fit.num_iters < max_iters)
+        fit = Fit(tried, total, last.history.at[step].set(total), step, converged)
+        is_lost = is_on_path & ~is_finite
+        return _State(fit, following, cycle, converged | is_lost | (step == max_iters))
 
     history = jnp.full(max_iters + 1, -jnp.inf, size.dtype)
     start = Fit(model, history[0], history, jnp.int32(-1), jnp.array(False))
     cycle = None if algorithm.repair is None else extrapolation.first_cycle(model, history[0])
-    return lax.while_loop(unfinished, iterate, (start, model, cycle))[0]
+    state = _State(start, model, cycle, jnp.array(False))
+    return lax.while_loop(lambda state: ~state.finished, iterate, state).fit
 
 
 def _solve_tangent(

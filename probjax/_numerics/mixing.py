@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 # Caps the derivative in a zero prior, which grows exponentially with the evidence for it.
-MAX_LOG_RATIO = 40
+_MAX_LOG_RATIO = 40
 
 
 @jax.custom_jvp
@@ -30,8 +30,8 @@ def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
     (priors, log_likelihoods), (d_priors, d_log_likelihoods) = primals, tangents
     probs, log_probs = mix(priors, log_likelihoods)
     log_ratios = log_likelihoods - log_probs
-    capped = (priors[:, None] == 0) & (log_ratios > MAX_LOG_RATIO)
-    ratios = jnp.exp(jnp.where(capped, MAX_LOG_RATIO, log_ratios))
+    capped = (priors[:, None] == 0) & (log_ratios > _MAX_LOG_RATIO)
+    ratios = jnp.exp(jnp.where(capped, _MAX_LOG_RATIO, log_ratios))
     pushes = ratios * d_priors[:, None] + probs * d_log_likelihoods
     return (probs, log_probs), (pushes - probs * pushes.sum(0), pushes.sum(0))
 

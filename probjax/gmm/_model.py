@@ -171,9 +171,7 @@ def _check_training_points(name: str, x: Array, arguments: Arguments) -> Array:
     needed = arguments["num_components"].value if "key" in arguments else 1
     if len(rows) < needed:
         raise checks.shape_error(name, x, f"[N, D] with N at least {needed}")
-    checks.require(
-        name, "have a value in every column", _has_every_column, rows, quick=checks.has_finite_sum
-    )
+    checks.require_every_column(name, rows)
     return rows
 
 
@@ -214,10 +212,6 @@ def _is_positive(array: Array) -> Array:
 
 def _has_no_pins(x: Array, pins: Array, values: Array) -> Array:
     return ~pins.any()
-
-
-def _has_every_column(x: Array) -> Array:
-    return (~jnp.isnan(x)).any(0).all()
 
 
 MODEL = Argument(instance_of(GMM), _check_model)

@@ -74,6 +74,10 @@ class _Normal(Emission):
         means = self.components().means
         return checks.as_rows(name, steps.astype(means.dtype), "T, D", means.shape[1], given)
 
+    def tally_shapes(self, num_states: int) -> list[tuple[int, ...]]:
+        weights, means, covs = (x.shape for x in jax.tree.leaves(self.components()))
+        return [weights, means, covs if len(covs) == 3 else means, ()]
+
     def repaired(self, latest: Any) -> tuple[Self, Array]:
         covs, before = self.components().covs, latest.components().covs
         if covs.ndim == 3:

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core import checks
 from probjax._numerics.chain import Evidence
-from probjax._numerics.drawing import draw_from_rows
+from probjax._numerics.drawing import draw_counts, draw_from_rows
 from probjax._numerics.extrapolation import LEAST_KEPT
 from probjax._numerics.linalg import inner
 from probjax.gmm._scores import columns
@@ -66,6 +66,9 @@ class Categorical(Emission):
     def improved(self, tally: Any, given: Any, options: Options) -> Self:
         return self.replace(probs=frequencies(jnp.where(self.probs > 0, tally, 0), given.probs))
 
+    def tally_shapes(self, num_states: int) -> list[tuple[int, ...]]:
+        return [self.probs.shape]
+
     def separate_fields(self) -> tuple[str, ...]:
         return ("probs",)
 
@@ -87,7 +90,7 @@ class Poisson(Emission):
         return self.evidence(jnp.asarray(observation, float).reshape(1, -1)).as_logs()[:, 0]
 
     def sample(self, key: PRNGKeyArray, states: Int[Array, " T"]) -> Array:
-        return jax.random.poisson(key, lax.stop_gradient(self.rates)[states], dtype=jnp.int32)
+        return draw_counts(key, self.rates[states])
 
     def checked(self, name: str, num_states: int) -> Self:
         rates = jnp.atleast_1d(self.rates)
@@ -121,6 +124,9 @@ class Poisson(Emission):
         rates = jnp.where(self.rates > 0, totals / jnp.where(alive, exposures, 1), 0)
         return self.replace(rates=jnp.where(alive, rates, given.rates))
 
+    def tally_shapes(self, num_states: int) -> list[tuple[int, ...]]:
+        return [(num_states, self.rates[0].size)] * 2
+
     def separate_fields(self) -> tuple[str, ...]:
         return ("rates",)
 
@@ -143,7 +149,10 @@ def as_symbols(name: str, steps: Array, given: Array, size: int) -> Int[Array, "
 def as_counts(name: str, steps: Array, given: Array, width: int | None) -> Float[Array, "N D"]:
     rows = checks.as_rows(name, steps, "T, D", width, given)
     checks.require(
-        name, "hold counts (NaN marks a missing one)", _is_count, steps.reshape(given.shape)
+        name,
+        "hold counts (NaN marks a missing one, and padding needs lengths)",
+        _is_count,
+        steps.reshape(given.shape),
     )
     return rows
 

@@ -8,8 +8,8 @@ from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core import checks
+from probjax._core.arrays import is_missing
 from probjax._core.pytree import Model
-from probjax._core.sequences import is_missing
 from probjax._numerics.chain import Evidence
 from probjax._numerics.extrapolation import LEAST_KEPT
 
@@ -101,6 +101,10 @@ class Emission(Model):
         seen, rows = _fill_gaps(rows)
         return (weights * seen).sum(1), self.statistics(rows, weights * seen)
 
+    def tally_shapes(self, num_states: int) -> list[tuple[int, ...]] | None:
+        """Those of a tally's leaves, if they are known without an observation."""
+        return None
+
     def separate_fields(self) -> tuple[str, ...]:
         """The fields that can be learned on their own."""
         return ()
@@ -130,7 +134,8 @@ class Emission(Model):
 
 
 def has_data(counts: Float[Array, " K"]) -> Array:
-    return counts > jnp.finfo(counts.dtype).eps ** 2 * counts.sum()
+    """True of NaN, so that a failure shows."""
+    return ~(counts <= jnp.finfo(counts.dtype).eps ** 2 * counts.sum())
 
 
 def frequencies(counts: Float[Array, "K V"], given: Float[Array, "K V"]) -> Float[Array, "K V"]:

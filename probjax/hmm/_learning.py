@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
@@ -69,6 +70,10 @@ def _check_statistics(name: str, stats: Statistics, arguments: Arguments) -> Sta
     model = arguments["model"]
     checks.with_shape(f"{name}.transition", stats.transition, "K, K", model.transition.shape[-2:])
     checks.require_non_negative(f"{name}.transition", stats.transition)
+    wanted = model.emission.tally_shapes(len(model.initial))
+    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(stats.emission)]
+    if wanted not in (None, shapes):
+        raise ValueError(f"{name}.emission has shapes {shapes}, but this model's has {wanted}")
     return stats
 
 
@@ -215,4 +220,4 @@ def bic(
     total = expect(model, pack(observations, lengths, weights)).log_likelihood
     size = _starts.as_points(observations, weights).weights.sum()  # pyright: ignore
     free = num_free(model.initial) + num_free(model.transition) + model.emission.num_parameters()
-    return -2 * total + free * jnp.log(size)
+    return -2 * total + free * jnp.log(jnp.where(size > 0, size, jnp.nan))

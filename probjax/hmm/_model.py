@@ -10,14 +10,11 @@ from jaxtyping import Float
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, instance_of
-from probjax._core.arrays import as_array, as_data, as_floats
+from probjax._core.arrays import as_array, as_data, as_floats, is_small
 from probjax._core.pytree import Model, Pytree
 from probjax._core.sequences import BATCH, as_batch
 from probjax._numerics.chain import Chain
 from probjax.hmm._emission import Emission
-
-# Integers up to this size are exact in float32, whatever the emission makes of them.
-_EXACT_INTEGERS = 2**24
 
 
 class HMM(Model):
@@ -80,10 +77,10 @@ def _check_model(name: str, model: HMM, _: Arguments) -> HMM:
 def _convert_observations(name: str, value: Any) -> Any:
     """Small integers stay integers, since they may be symbols."""
     array = as_array(name, value)
-    if array.dtype.kind in "biu" and (
-        isinstance(array, jax.Array) or np.abs(array).max(initial=0) < _EXACT_INTEGERS
-    ):
-        return array if array.dtype == np.int32 else array.astype(np.int32)
+    if isinstance(array, jax.Array) and array.dtype.kind == "i" and array.dtype.itemsize >= 4:
+        return array
+    if array.dtype.kind in "biu" and (array.dtype.itemsize < 4 or is_small(array)):
+        return array.astype(np.int32)
     return as_data(name, array, ordered=True)
 
 

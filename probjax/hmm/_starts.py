@@ -10,8 +10,8 @@ from jaxtyping import Float, PRNGKeyArray
 
 from probjax._core import checks
 from probjax._core.arguments import Arguments, count
-from probjax._core.arrays import as_array, is_traced
-from probjax._core.sequences import as_batch, is_missing
+from probjax._core.arrays import as_array, is_missing, is_traced
+from probjax._core.sequences import as_batch
 from probjax.gmm._model import GMM, Points
 from probjax.gmm._starts import from_partition, k_means
 from probjax.hmm._continuous import Gaussian, Mixture
@@ -112,7 +112,7 @@ def _check_training_sequences(name: str, observations: Array, arguments: Argumen
         rows = as_counts(name, steps, observations, None)
     else:
         rows = checks.as_rows(name, steps, "T, D", None, observations)
-    checks.require(name, "have a value in every column", _has_every_column, rows)
+    checks.require_every_column(name, rows)
     return rows.reshape(*batch.shape[:2], *rows.shape[1:])
 
 
@@ -126,10 +126,6 @@ def _count_symbols(given: Arguments) -> int | None:
     if lengths is not None and symbols.ndim > 1 and np.shape(lengths) == symbols.shape[:1]:
         symbols = symbols[np.arange(symbols.shape[1]) < np.asarray(lengths)[:, None]]
     return int(symbols[np.isfinite(symbols)].max(initial=0)) + 1
-
-
-def _has_every_column(rows: Array) -> Array:
-    return (~is_missing(rows)).any(0).all()
 
 
 NUM_SYMBOLS = count(1)._replace(infer=_count_symbols)

@@ -12,8 +12,8 @@ from probjax._core.pytree import Additive, Pytree
 from probjax._numerics.linalg import inner
 from probjax._numerics.packing import Window, sum_windows
 from probjax.lds._adjoint import Spreads, Vectors
-from probjax.lds._backward import Request
 from probjax.lds._model import LDS, over_steps, varying_fields
+from probjax.lds._results import Request
 from probjax.lds._series import as_series
 from probjax.lds._smoother import run_smoother
 

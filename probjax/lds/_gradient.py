@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from probjax._core.kernel import full_precision
 from probjax._numerics.linalg import diagonal, inner, sandwich
-from probjax.lds._backward import Hindsight, Request
+from probjax.lds._results import Hindsight, Request
 from probjax.lds._series import Series
 from probjax.lds._smoother import run_smoother
 from probjax.lds._tangents import run_filter

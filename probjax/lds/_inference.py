@@ -11,9 +11,9 @@ from probjax._numerics.fixed_point import known_value
 from probjax._numerics.linalg import diagonal, gram, matmul, symmetrize
 from probjax._numerics.roots import psd_root, triangular_root
 from probjax.lds import _model
-from probjax.lds._backward import Request
 from probjax.lds._gradient import likelihood
 from probjax.lds._model import LDS, Belief, Filtered, Forecast, Smoothed, over_steps
+from probjax.lds._results import Request
 from probjax.lds._series import Series, as_series, drifts, expected_readings, prior
 from probjax.lds._smoother import run_smoother
 from probjax.lds._step import Mean, propagate, propagate_mean

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from probjax._numerics.linalg import correlation, diagonal, gram, symmetrize
+from probjax._numerics.linalg import correlation, diagonal, gram, smallest_variance, symmetrize
 from probjax._numerics.roots import psd_root, split_root, triangular_root
 from probjax.lds._expectation import Regression, Statistics
 from probjax.lds._model import LDS, varying_fields
@@ -23,6 +23,8 @@ FIELDS = tuple(name for cov, factors in EQUATIONS.values() for name in (*factors
 
 # The sums are trusted to this many roundings, and a state to this many of its own size.
 _SUM_ROUNDINGS, _STATE_ROUNDINGS = 8, 100
+# A correlation matrix whose smallest eigenvalue is under this many roundings is about to collapse.
+_COLLAPSED_ROUNDINGS = 100
 
 
 def learnable(model: LDS, names: Iterable[str] | None) -> tuple[LDS, frozenset[str]]:
@@ -53,6 +55,8 @@ def maximize(model: LDS, stats: Statistics, centre: Array, learn: frozenset[str]
         if not learn & {cov, *factors}:
             continue
         regression = getattr(stats, equation)
+        if regression is None:
+            raise ValueError(f"stats.{equation} is None: it came from a model whose {cov} varies")
         size, n = len(regression.inputs), len(centre)
         spans = dict(zip(factors, np.split(np.arange(size), [1, 1 + n]), strict=False))
         spans = {name: span for name, span in spans.items() if name in learn and len(span)}
@@ -65,7 +69,8 @@ def maximize(model: LDS, stats: Statistics, centre: Array, learn: frozenset[str]
         if cov in learn:
             # A noise's squares were found by subtracting from its covariance; the start's were not.
             source = jnp.zeros_like(explained) if equation == "start" else fields[cov]
-            learned = _residual_cov(regression, explained, source)
+            sizes = _squared_sizes(model, regression, centre, equation)
+            learned = _residual_cov(regression, explained, source, sizes)
             fields[cov] = jnp.where(regression.inputs[0, 0] > 0, learned, fields[cov])
     return fields
 
@@ -90,15 +95,34 @@ def _least_squares(regression: Regression, centre: Array, columns: Any) -> tuple
     return solve_triangular(triangle, fitted).T, gram(fitted)
 
 
-def _residual_cov(regression: Regression, explained: Array, source: Array) -> Array:
-    count = regression.inputs[0, 0]
+def _squared_sizes(model: LDS, regression: Regression, centre: Array, equation: str) -> Array:
+    """The mean square of the terms that predict each output, whose rounding it inherits."""
+    if equation == "start":
+        return model.initial_mean**2
+    offset, matrix = (getattr(model, name) for name in EQUATIONS[equation][1][:2])
+    moments = diagonal(regression.inputs)
+    states = centre**2 + moments[1 : 1 + len(centre)] / jnp.where(moments[0] > 0, moments[0], 1)
+    sizes = matrix**2 @ states + (0 if offset is None else offset**2)
+    return sizes.reshape(-1, sizes.shape[-1]).max(0)
+
+
+def _residual_cov(regression: Regression, explained: Array, source: Array, sizes: Array) -> Array:
+    """It is held above its rounding errors, since EM could never leave a singular one."""
+    count, eps = regression.inputs[0, 0], jnp.finfo(sizes.dtype).eps
     divisor = jnp.where(count > 0, count, 1)
     cov = symmetrize(regression.squares - explained) / divisor
-    # A variance that cancels is held at its rounding error, since EM could never leave a zero.
-    size = lax.stop_gradient(symmetrize(regression.squares) / divisor + source)
-    deviations = correlation(size)[1]
+    fixed, source, total, sizes = lax.stop_gradient(
+        (cov, source, symmetrize(regression.squares) / divisor + source, sizes)
+    )
+    # Lifting single variances would widen a covariance that was given as singular.
+    correlations, deviations = correlation(source)
+    smallest = jnp.linalg.eigvalsh(correlations + jnp.diag(deviations == 0))[0]
+    least = _COLLAPSED_ROUNDINGS * eps * jnp.abs(diagonal(fixed)) + eps**2 * sizes
+    least = jnp.maximum(least, smallest_variance(cov.dtype) / eps)
+    can_lift = (deviations > 0) & (smallest > _COLLAPSED_ROUNDINGS * eps / 4)
+    floor = _SUM_ROUNDINGS * eps * total + jnp.diag(jnp.where(can_lift, least, 0))
+
+    deviations = correlation(total + floor)[1]
     scales = jnp.outer(deviations, deviations)
-    excess = lax.stop_gradient(cov) - _SUM_ROUNDINGS * jnp.finfo(cov.dtype).eps * size
-    values, vectors = jnp.linalg.eigh(excess / jnp.where(scales > 0, scales, 1))
-    lift = symmetrize((vectors * jnp.maximum(-values, 0)) @ vectors.T) * scales
-    return cov + lift
+    values, vectors = jnp.linalg.eigh((fixed - floor) / jnp.where(scales > 0, scales, 1))
+    return cov + symmetrize((vectors * jnp.maximum(-values, 0)) @ vectors.T) * scales

@@ -188,6 +188,8 @@ def _check_sequences(name: str, observations: Array, arguments: Arguments) -> Ar
     if batch.shape[2:] != (m,):
         raise checks.shape_error(name, observations, f"[T, m] or [B, T, m] with m = {m}")
     checks.require_no_infinity(name, batch.reshape(observations.shape))
+    if "model" not in arguments:
+        checks.require_every_column(name, batch.reshape(-1, m))
     return batch
 
 

@@ -10,9 +10,10 @@ from jax import Array
 from probjax._core.kernel import full_precision
 from probjax._numerics.scan import scan
 from probjax.lds._adjoint import Adjoint, Stretch, adjoints, hindsight
-from probjax.lds._backward import Hindsight, Request, backward
+from probjax.lds._backward import backward
 from probjax.lds._batching import run_batchable
 from probjax.lds._recursion import Pass, Steps, forward
+from probjax.lds._results import Hindsight, Request
 from probjax.lds._series import Series
 from probjax.lds._tangents import run_filter
 

@@ -6,7 +6,7 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from probjax._numerics.gaussian import column_moments, whitener
-from probjax._numerics.linalg import symmetrize
+from probjax._numerics.linalg import smallest_variance, symmetrize
 from probjax.lds._model import LDS
 
 _MIN_LAGS = 4
@@ -21,7 +21,10 @@ def subspace_start(
     """Canonical variate analysis (Larimore, 1990), with gaps filled by the column means."""
     (_, length, m), dtype = batch.shape, batch.dtype
     mean, variance = column_moments(batch.reshape(-1, m), jnp.repeat(weights, length))
-    deviation = jnp.sqrt(variance)
+    # A constant column needs noise that the filter can tell from none.
+    eps = jnp.finfo(dtype).eps
+    least = jnp.maximum((eps * mean) ** 2, smallest_variance(dtype) / eps) / _RIDGE
+    deviation = jnp.sqrt(jnp.maximum(variance, least))
     y = jnp.where(jnp.isnan(batch), 0, (batch - mean) / deviation)
     lags = max(_MIN_LAGS, 2 * -(-n // m))
     padded = jnp.pad(y, ((0, 0), (0, 2 * lags), (0, 0)))

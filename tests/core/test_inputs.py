@@ -11,6 +11,8 @@ import pytest
 
 from probjax import ConvergenceWarning, gmm, lds, mdp
 
+pytestmark = pytest.mark.old_jax
+
 KEY = jax.random.key(0)
 MIXTURE = gmm.GMM([0.5, 0.5], [[0, 0], [3, 3]], [np.eye(2)] * 2)
 X = np.array([[0.0, 1], [2, 4], [3, 3], [1, -1]])

@@ -35,6 +35,7 @@ def assert_matches_reference(model, y, tolerance=2e-5):
     assert score == pytest.approx(best_score(as_numpy(model), y), abs=1e-4)
 
 
+@pytest.mark.old_jax
 @each_case("hmm_*")
 def test_hard_cases(case):
     fields = case["input"]
@@ -57,7 +58,7 @@ def test_hard_cases(case):
 
 @pytest.mark.parametrize(
     ("emission", "size", "length"),
-    [("categorical", 20, 2500), ("poisson", 1, 1), ("poisson", 3, 1100), ("mixture", 2, 40)],
+    [("categorical", 37, 2500), ("poisson", 1, 1), ("poisson", 3, 1100), ("mixture", 2, 40)],
 )
 def test_each_emission_matches_the_reference_with_gaps(emission, size, length):
     rng = np.random.default_rng(0)
@@ -97,8 +98,9 @@ def test_the_scaled_pass_equals_the_wide_one_whenever_it_says_so(seed):
 
 @jax.jit
 def both_passes(model, y):
-    chain, wanted = as_chain(model, y), frozenset({"probs", "tally"})
-    return scaled.smooth_scaled(chain, wanted), wide.smooth_wide(chain, wanted).only(wanted)
+    chain, wanted = as_chain(model, y), frozenset({"probs", "tally", "initial_slope"})
+    quick, is_sound = scaled.smooth_scaled(chain, wanted)
+    return (quick.only(wanted), is_sound), wide.smooth_wide(chain, wanted)
 
 
 @given(seeds)
@@ -135,6 +137,24 @@ def test_online_steps_equal_the_batch_filter(seed):
     assert_close(hmm.forecast(model, track, 3), np.asarray(belief) @ np.stack(powers), 1e-5)
 
 
+@pytest.mark.old_jax
+def test_vmap_over_sequences_equals_a_loop_even_if_one_is_impossible():
+    rng = np.random.default_rng(0)
+    probs = np.pad(rng.dirichlet(np.ones(3), 3), ((0, 0), (0, 1)))
+    model = random_hmm(rng, 3).replace(emission=hmm.Categorical(probs))
+    run = jax.jit(jax.vmap(lambda y: (hmm.smooth(model, y), hmm.viterbi(model, y))))
+    batch, exact = rng.integers(-1, 3, (7, 5001)), as_numpy(model)
+    for last in (0, 3):
+        batch[2, 100] = last
+        tracks, paths = run(batch)
+        for i in (1, 6):
+            _, smoothed, _, total = forward_backward(exact, batch[i])
+            assert_close((tracks.probs[i], tracks.log_likelihood[i]), (smoothed, total), 2e-5)
+            score = path_score(exact, batch[i], np.asarray(paths[i]))
+            assert score == pytest.approx(best_score(exact, batch[i]), abs=1e-4)
+    assert (tracks.log_likelihood[2], paths[2].max()) == (-np.inf, -1)
+
+
 def test_time_varying_transitions_match_the_reference():
     rng = np.random.default_rng(0)
     model = random_hmm(rng, 3, "categorical").replace(transition=rng.dirichlet([1] * 3, (1099, 3)))
@@ -147,6 +167,7 @@ def test_large_counts_and_zero_rates_are_scored_exactly():
     np.testing.assert_allclose(got, poisson.logpmf(counts[:, None], rates), rtol=2e-5)
 
 
+@pytest.mark.old_jax
 @pytest.mark.parametrize("emission", ["categorical", "mixture"])
 def test_first_and_second_derivatives_match_the_reference_with_gaps_and_zeros(float64, emission):
     rng = np.random.default_rng(0)
@@ -182,6 +203,26 @@ def test_the_derivative_survives_a_reversal_of_the_evidence_in_float32():
     )
     got = derivatives(lambda t: hmm.log_likelihood(moved(model, direction, t), y))
     np.testing.assert_allclose(got, want, rtol=1e-3)
+
+
+def test_data_that_favour_an_unreachable_state_leave_values_and_derivatives_finite():
+    model = hmm.HMM([0, 1], [[0.5, 0.5], [0, 1]], hmm.Gaussian([0, 2], [1, 1]))
+
+    def score(t):
+        track = hmm.smooth(model.replace(emission=hmm.Gaussian([0, 2 + t], [1, 1])), np.zeros(3000))
+        return track.log_likelihood + track.probs[:, 0].sum()
+
+    assert (hmm.smooth(model, np.zeros(3000)).probs == np.array([0, 1])).all()
+    np.testing.assert_allclose(derivatives(score), [-6000, -3000], rtol=1e-4)
+
+
+def test_sampled_counts_have_the_variance_of_their_rate():
+    rates = np.array([0.5, 2e3, 5e3, 1e8])
+    y = np.array(
+        hmm.sample(jax.random.key(0), hmm.HMM([1], [[1]], hmm.Poisson([rates])), 40_000)[1]
+    )
+    np.testing.assert_allclose((y.mean(0) - rates) / np.sqrt(rates), 0, atol=0.02)
+    np.testing.assert_allclose(y.var(0), rates, rtol=0.03)
 
 
 def test_samples_follow_the_model_and_never_take_a_zero():

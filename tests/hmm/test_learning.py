@@ -71,6 +71,7 @@ def test_em_never_lowers_the_likelihood_and_ends_at_its_own(seed):
     assert float(result.log_likelihood) == pytest.approx(want, rel=1e-4)
 
 
+@pytest.mark.old_jax
 @given(seeds)
 def test_padding_shards_and_weights_change_nothing(seed):
     rng = np.random.default_rng(seed)
@@ -93,6 +94,7 @@ def test_padding_shards_and_weights_change_nothing(seed):
     assert_close(sum(shards), stats, 2e-5)
 
 
+@pytest.mark.old_jax
 def test_zeros_stay_and_a_state_without_data_keeps_its_parameters():
     transition = [[0.5, 0.5, 0], [0, 1, 0], [0.2, 0.3, 0.5]]
     model = hmm.HMM([1, 0, 0], transition, hmm.Gaussian([0, 5, 9], [1, 1, 7]))
@@ -103,6 +105,15 @@ def test_zeros_stay_and_a_state_without_data_keeps_its_parameters():
     assert_close(result.transition[2], model.transition[2], 0)
     assert (result.emission.means[2, 0], result.emission.covs[2]) == (9, 7)
     assert_close(result.emission.means[:2, 0], y.reshape(2, -1).mean(1), 1e-3)
+
+
+@given(seeds)
+def test_a_one_way_model_has_exact_counts_on_data_that_contradict_it(seed):
+    transition = [[0.9, 0.1, 0], [0, 0.9, 0.1], [0, 0, 1]]
+    model = hmm.HMM([1, 0, 0], transition, hmm.Poisson([[1], [100], [300]]))
+    y = np.random.default_rng(seed).choice([1.0, 100, 300], (6, 1))
+    want = forward_backward(as_numpy(model), y)[2]
+    np.testing.assert_allclose(hmm.e_step(model, y).transition, want, rtol=1e-3, atol=1e-30)
 
 
 def test_only_the_named_fields_are_learned():

@@ -13,6 +13,7 @@ from tests.support import as_numpy, assert_close, seeds, with_gaps
 NOISES = ("transition_cov", "emission_cov")
 
 
+@pytest.mark.old_jax
 @pytest.mark.parametrize("start", [(1, 1), (1e3, 1e4), (1e5, 1e2), (1e12, 1e12)])
 def test_em_finds_the_published_variances_of_the_nile(start):
     flow, model = nile.load_pandas().data["volume"], lds.LDS(0, 1e7, 1, start[0], 1, start[1])
@@ -90,6 +91,18 @@ def test_fit_does_at_least_as_well_as_the_truth_on_a_ragged_batch_with_controls(
     result = lds.fit(jax.random.key(0), batch, 2, controls=u, lengths=lengths)
     want = sum(kalman_filter(as_numpy(true), *pair)[2] for pair in zip(y, u, strict=True))
     assert want < result.log_likelihood < want + 30
+
+
+def test_a_constant_repeated_or_noiseless_column_does_not_stop_the_fit():
+    walk = np.array(lds.sample(jax.random.key(0), lds.LDS(0, 1, 0.9, 1, 1, 1), 500)[1][:, 0])
+    for other in (0 * walk, 0 * walk + 5, 2 * walk, np.sin(np.arange(500))):
+        result = lds.fit(jax.random.key(0), np.column_stack([walk, other]), 3, tol=1e-3)
+        alone = kalman_filter(as_numpy(result.model), np.column_stack([walk, np.nan * other]))[2]
+        want = kalman_filter(
+            as_numpy(lds.LDS([0], [[1]], [[0.9]], [[1]], [[1]], [[1]])), walk[:, None]
+        )[2]
+        assert np.isfinite(result.log_likelihood)
+        assert alone > want - 10
 
 
 def test_em_refuses_to_replace_a_time_varying_field():

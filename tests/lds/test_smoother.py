@@ -44,6 +44,7 @@ def assert_matches_reference(model, y, controls=None, tolerance=5e-5):
     assert float(track.log_likelihood) == pytest.approx(total, rel=1e-5)
 
 
+@pytest.mark.old_jax
 @each_case("lds_*")
 def test_hard_cases(case):
     fields = dict(case["input"])
@@ -78,6 +79,10 @@ def test_vague_priors_long_gaps_and_constant_states_lose_no_digits():
     gap = np.where((step > 300) & (step < 900), np.nan, y)
     assert_matches_reference(TREND, gap, tolerance=1000 * np.finfo(np.float32).eps)
     assert_matches_reference(TREND.replace(initial_cov=np.eye(2)), np.where(step < 400, np.nan, y))
+    # A gap may end anywhere in a block, of which these have 126 steps but for the first.
+    for end in (114, 115, 116, 241):
+        model = TREND.replace(initial_cov=100 * np.eye(2))
+        assert_matches_reference(model, np.where(step < end, np.nan, y), tolerance=1e-3)
     assert_matches_reference(TREND.replace(transition_cov=np.diag([0.01, 0])), y, tolerance=2e-4)
 
 
@@ -136,6 +141,7 @@ def test_time_varying_fields_agree_with_statsmodels_in_float64(float64):
     assert_close(lds.smooth(model, y, controls), want, 1e-7)
 
 
+@pytest.mark.old_jax
 def test_first_and_second_derivatives_match_the_reference(float64):
     rng = np.random.default_rng(0)
     model, direction = random_lds(rng, 3, 2, 1), random_lds(rng, 3, 2, 1)
@@ -174,6 +180,16 @@ def test_every_derivative_of_the_likelihood_survives_a_huge_prior_in_float32():
         getattr(direction, field)[index] = 1
         want, _ = differences(lambda t, d=direction: kalman_filter(moved(exact, d, t), y)[2], step)
         assert float(getattr(got, field)[index]) == pytest.approx(want, rel=1e-3), field
+
+
+def test_vmap_over_series_or_models_equals_a_loop():
+    y = np.random.default_rng(0).normal(size=(2, 200, 1)).astype(np.float32)
+    noises = np.array([0.25, 1e9])[:, None, None]
+    shared = jax.jit(jax.vmap(lambda y: lds.smooth(TREND, y)))(y)
+    apart = jax.jit(jax.vmap(lambda r: lds.smooth(TREND.replace(emission_cov=r), y[1])))(noises)
+    for tracks, i, noise in ((shared, 1, noises[0]), (apart, 0, noises[0]), (apart, 1, noises[1])):
+        want = rts_smoother(as_numpy(TREND.replace(emission_cov=noise)), y[1].astype(float))
+        assert_close([x[i] for x in jax.tree.leaves(tracks)], want, 1e-4)
 
 
 def test_posterior_samples_have_the_exact_joint_distribution():

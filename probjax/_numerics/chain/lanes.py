@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from probjax._core.batching import all_in_batch
-from probjax._numerics.chain.problem import Chain, Evidence
+from probjax._numerics.chain.problem import Chain
 from probjax._numerics.scan import entry, scan_some, stacked_zeros, with_entry
 
 T = TypeVar("T")
@@ -76,17 +76,6 @@ def lanes_for(chain: Chain, *, single: bool = False) -> Lanes:
 
 def flat_rows(block: Steps) -> Array:
     return block.rows.reshape(-1, *block.rows.shape[2:])
-
-
-def block_evidence(evidence: Evidence, block: Steps) -> Evidence:
-    """[K, steps, lanes]. A step of no weight says nothing."""
-
-    def shaped(x: Array | None, blank: int) -> Array | None:
-        if x is None:
-            return None
-        return jnp.where(block.weights > 0, x.reshape(-1, *block.weights.shape), blank)
-
-    return Evidence(shaped(evidence.logs, 0), shaped(evidence.factors, 1))
 
 
 def walk(

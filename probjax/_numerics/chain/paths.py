@@ -15,7 +15,6 @@ from probjax._numerics.chain.inference import run_filter
 from probjax._numerics.chain.lanes import (
     Lanes,
     Steps,
-    block_evidence,
     flat_rows,
     lanes_for,
     sweep,
@@ -81,7 +80,8 @@ def _viterbi(chain: Chain, lanes: Lanes) -> tuple[Array, Array]:
         return jnp.where(cut, log_initial + 0 * best, _max_plus(moves, scores) - best), scores
 
     def block(predicted: Array, steps: Steps) -> tuple[Array, Array]:
-        logs = block_evidence(Evidence(chain.source.relative_logs(flat_rows(steps))), steps).logs
+        evidence = Evidence(chain.source.relative_logs(flat_rows(steps)))
+        logs = evidence.only_where(steps.weights > 0).logs
         return walk(step, predicted, (steps.transition, logs, steps.cuts))
 
     inputs = lanes.inputs(chain)

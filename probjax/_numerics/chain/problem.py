@@ -10,7 +10,7 @@ from probjax._numerics.linalg import fold, larger
 
 
 class Evidence(NamedTuple):
-    """The likelihood of N steps in each state: exp(logs) times factors. Either may be None.
+    """The likelihood of N steps in each state, given in one of two forms.
 
     Only a factor has a derivative where it is 0.
     """
@@ -18,9 +18,16 @@ class Evidence(NamedTuple):
     logs: Float[Array, "K N"] | None = None
     factors: Float[Array, "K N"] | None = None
 
+    def only_where(self, counts: Array) -> "Evidence":
+        """In the shape [K, *counts.shape], with nothing said by the steps that do not count."""
+
+        def masked(x: Array | None, blank: int) -> Array | None:
+            return None if x is None else jnp.where(counts, x.reshape(-1, *counts.shape), blank)
+
+        return Evidence(masked(self.logs, 0), masked(self.factors, 1))
+
     def as_logs(self) -> Float[Array, "K N"]:
-        logs = 0 if self.logs is None else self.logs
-        return jnp.asarray(logs) if self.factors is None else logs + jnp.log(self.factors)
+        return jnp.log(jnp.asarray(self.factors)) if self.logs is None else self.logs
 
     def relative_logs(self) -> Float[Array, "K N"]:
         """Measured from each step's largest, so that an outlier does not blur the other steps."""

@@ -14,7 +14,6 @@ from probjax._core.batching import update_if
 from probjax._numerics.chain.lanes import (
     Lanes,
     Steps,
-    block_evidence,
     flat_rows,
     lanes_for,
     sweep,
@@ -131,11 +130,11 @@ def _forward(
         return (following, -larger(-least, -jnp.where(cut, 1, moved))), (predicted, normalizer)
 
     def block(predicted: Array, steps: Steps) -> tuple[Array, _Forward]:
-        logs, factors = block_evidence(chain.source.evidence(flat_rows(steps)), steps)
+        logs, factors = chain.source.evidence(flat_rows(steps)).only_where(steps.weights > 0)
         shifts, likelihoods = 0, factors
         if logs is not None:
             shifts = lax.optimization_barrier(fold(larger, logs))
-            likelihoods = exp_of_non_positive(logs - shifts) * (1 if factors is None else factors)
+            likelihoods = exp_of_non_positive(logs - shifts)
         xs = steps.transition, likelihoods, steps.cuts
         (last, least), (predicted, normalizers) = walk(
             step, (predicted, jnp.ones_like(predicted)), xs

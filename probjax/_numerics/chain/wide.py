@@ -1,9 +1,5 @@
-"""The chain's recursion in numbers that cannot underflow. It is always right, and JAX can
-differentiate it to any order, but it takes K² exponentials a step.
-
-A number is a mantissa times exp(exponent). Exponents are whole, so they add exactly, and carry no
-derivative. A zero keeps the exponent that its derivative needs.
-"""
+"""The forward-backward pass in numbers that cannot underflow. JAX can differentiate it to any
+order, but it takes K² exponentials a step."""
 
 from typing import Any, NamedTuple
 
@@ -13,108 +9,177 @@ from jax import Array, lax
 
 from probjax._core.batching import select
 from probjax._numerics.chain.problem import Chain, Evidence, Posterior
-from probjax._numerics.mixing import MAX_LOG_RATIO
-from probjax._numerics.scan import scan, split_varying
+from probjax._numerics.scan import scan, split_varying, sum_chunks
+
+# Caps the derivative in a zero, which grows exponentially, so that its square is finite too.
+_MAX_LOG_RATIO = 30
+_CHUNK_ENTRIES = 2**16
 
 
 class _Wide(NamedTuple):
+    """mantissa * exp(exponent), with states on the first axis.
+
+    Exponents are whole, so they add exactly. `size` is the mantissa or, where that is 0, the scale
+    of its derivative, which must be kept in range too. Only the mantissa is differentiated.
+    """
+
     mantissa: Array
+    size: Array
     exponent: Array
 
 
 def update(belief: Array, evidence: Evidence) -> Array:
     """Bayes' rule for one step's evidence, [K, 1]."""
     filtered, term = _update(_widen(belief), jax.tree.map(lambda x: x[:, 0], evidence))
-    return jnp.where(term == -jnp.inf, jnp.nan, _narrow(*filtered))
+    return jnp.where(term == -jnp.inf, jnp.nan, _narrow(filtered))
 
 
 def filter_wide(chain: Chain) -> Posterior:
-    return _forward(chain, chain.source.evidence(chain.rows))
+    _, filtered, terms = _forward(chain, _evidence(chain))
+    probs = jnp.where(terms[:, None] == -jnp.inf, jnp.nan, _narrow(filtered))
+    log_probs = jnp.log(lax.stop_gradient(filtered.mantissa)) + filtered.exponent
+    return Posterior(_total(chain, terms), probs, log_probs)
 
 
 def smooth_wide(chain: Chain, wanted: frozenset[str]) -> Posterior:
-    """The backward pass is the gradient of the forward one."""
-    logs, factors = chain.source.evidence(chain.rows)
+    evidence, (weights, cuts) = _evidence(chain), chain.timeline()
+    predicted, filtered, terms = _forward(chain, evidence)
+    futures, laters = _backward(chain, evidence)
+    total = _total(chain, terms)
+    weights = jnp.where(total == -jnp.inf, jnp.nan, weights)
 
-    def total(initial: Array, transition: Array, *evidence: Any) -> Array:
-        changed = chain._replace(initial=initial, transition=transition)
-        return _forward(changed, Evidence(*evidence)).log_likelihood
+    def slopes(rest: _Wide, own: Array) -> Array:
+        return jax.vmap(_slope)(rest, _widen(own)) * weights[:, None]
 
-    logs = jnp.zeros_like(factors) if logs is None else logs
-    log_likelihood, (*slopes, probs, factor_slopes) = jax.value_and_grad(total, (0, 1, 2, 3))(
-        chain.initial, chain.transition, logs, factors
-    )
-    # Rounding drifts over a long sequence, by the same factor in every state.
-    sums = lax.stop_gradient(probs.sum(0))
-    probs *= chain.timeline()[0] / jnp.where(sums > 0, sums, 1)
-    probs = jnp.where(log_likelihood == -jnp.inf, jnp.nan, probs)
-    tally = chain.source.tally(chain.rows, probs) if "tally" in wanted else None
-    factor_slopes = None if factors is None else factor_slopes.T
-    return Posterior(log_likelihood, probs.T, None, tally, slopes[0], slopes[1], factor_slopes)
+    probs = _narrow(jax.vmap(_normalized)(_times(filtered, futures))[0]) * weights[:, None]
+    fields = {
+        "probs": lambda: probs,
+        "tally": lambda: chain.source.tally(chain.rows, probs.T),
+        "initial_slope": lambda: (
+            jnp.roll(cuts, 1).astype(probs.dtype)
+            @ slopes(laters, jnp.broadcast_to(chain.initial, probs.shape))
+        ),
+        "transition_slope": lambda: _transition_slope(chain, filtered, laters, weights * ~cuts),
+        "factor_slopes": lambda: slopes(_times(predicted, futures), jnp.asarray(evidence.factors)),
+    }
+    return Posterior(total, **{name: fields[name]() for name in wanted})
 
 
-def _forward(chain: Chain, evidence: Evidence) -> Posterior:
-    initial, (weights, cuts) = _widen(chain.initial), chain.timeline()
-    varying, merge = split_varying(_widen(chain.transition), (2, 2))
+def _evidence(chain: Chain) -> Evidence:
+    """[T, K]"""
+    evidence = chain.source.evidence(chain.rows).only_where(chain.timeline()[0] > 0)
+    return jax.tree.map(jnp.transpose, evidence)
+
+
+def _total(chain: Chain, terms: Array) -> Array:
+    return (chain.timeline()[0] * (terms if chain.level is None else terms - chain.level)).sum()
+
+
+def _forward(chain: Chain, evidence: Evidence) -> tuple[_Wide, _Wide, Array]:
+    """Each step's prediction, filtered belief and log density."""
+    initial = _widen(chain.initial)
+    varying, merge = split_varying(chain.transition, 2)
 
     @jax.checkpoint
     def step(predicted: _Wide, inputs: Any) -> tuple[_Wide, Any]:
-        transition, evidence, weight, cut = inputs
-        evidence = select(weight > 0, evidence, Evidence(*_blank(evidence)))
+        transition, evidence, cut = inputs
         filtered, term = _update(predicted, evidence)
-        predicted = select(cut, initial, _predict(filtered, merge(transition)))
-        return predicted, (filtered, term)
+        following = _predict(filtered, _widen(merge(transition)))
+        return select(cut, initial, following), (predicted, filtered, term)
 
-    inputs = varying, jax.tree.map(jnp.transpose, evidence), weights, cuts
-    filtered, terms = scan(step, initial, inputs)
-    total = (weights * (terms if chain.level is None else terms - chain.level)).sum()
-    probs = jnp.where(terms[:, None] == -jnp.inf, jnp.nan, _narrow(*filtered))
-    log_probs = jnp.log(lax.stop_gradient(filtered.mantissa)) + filtered.exponent
-    return Posterior(total, probs, log_probs)
+    return scan(step, initial, (varying, evidence, chain.timeline()[1]))
 
 
-def _blank(evidence: Evidence) -> tuple[Any, Any]:
-    return None if evidence.logs is None else 0.0, None if evidence.factors is None else 1.0
+def _backward(chain: Chain, evidence: Evidence) -> tuple[_Wide, _Wide]:
+    """Up to scale, each state's likelihood of the later steps, and of its own as well."""
+    ones = _widen(jnp.ones_like(chain.initial))
+    varying, merge = split_varying(chain.transition, 2)
+
+    @jax.checkpoint
+    def step(later: _Wide, inputs: Any) -> tuple[_Wide, Any]:
+        transition, evidence, cut = inputs
+        future = select(cut, ones, _predict(later, _widen(merge(transition).T)))
+        later, _ = _update(future, evidence)
+        return later, (future, later)
+
+    return scan(step, ones, (varying, evidence, chain.timeline()[1]), reverse=True)
+
+
+def _transition_slope(chain: Chain, filtered: _Wide, laters: _Wide, weights: Array) -> Array:
+    varying, merge = split_varying(chain.transition, 2)
+
+    def slope(transition: list[Array], filtered: _Wide, later: _Wide, weight: Array) -> Array:
+        pairs = _times(jax.tree.map(lambda x: x[:, None], filtered), later)
+        flat = jax.tree.map(jnp.ravel, (pairs, _widen(merge(transition))))
+        return weight * _slope(*flat).reshape(pairs.size.shape)
+
+    def total(chunk: Any, is_new: Array) -> Array:
+        return jax.vmap(slope)(*chunk[:-1], chunk[-1] * is_new).sum(0)
+
+    steps = varying, filtered, jax.tree.map(lambda x: jnp.roll(x, -1, 0), laters), weights
+    if varying:
+        return jax.vmap(slope)(*steps)
+    return sum_chunks(total, steps, max(_CHUNK_ENTRIES // chain.transition.size, 16))
 
 
 def _update(belief: _Wide, evidence: Evidence) -> tuple[_Wide, Array]:
     """Bayes' rule, and the log density of the evidence."""
-    shift = 0
-    if evidence.factors is not None:
-        belief = _times(belief, _widen(evidence.factors))
-    if evidence.logs is not None:
-        possible = evidence.logs != -jnp.inf
-        shift = _largest(lax.stop_gradient(evidence.logs), possible & (belief.mantissa > 0))
-        logs = jnp.where(possible, evidence.logs - shift, 0)
-        whole = jnp.round(lax.stop_gradient(logs))
-        belief = _times(belief, _Wide(possible * jnp.exp(logs - whole), whole))
-    top = _largest(belief.exponent, belief.mantissa > 0)
-    total = _narrow(belief.mantissa, belief.exponent - top).sum()
-    divisor = jnp.where(total == 0, 1, total)
-    term = jnp.where(total == 0, -jnp.inf, shift + (top + jnp.log(divisor)))
-    return _Wide(belief.mantissa / divisor, belief.exponent - top), term
+    if evidence.logs is None:
+        return _normalized(_times(belief, _widen(jnp.asarray(evidence.factors))))
+    possible = evidence.logs != -jnp.inf
+    shift = _largest(lax.stop_gradient(evidence.logs), possible & (belief.mantissa > 0))
+    logs = jnp.where(possible, evidence.logs - shift, 0)
+    whole = jnp.round(lax.stop_gradient(logs))
+    rest = jnp.exp(logs - whole)
+    belief, term = _normalized(
+        _times(belief, _Wide(possible * rest, lax.stop_gradient(rest), whole))
+    )
+    return belief, shift + term
 
 
 def _predict(belief: _Wide, transition: _Wide) -> _Wide:
-    paths = _times(_Wide(belief.mantissa[:, None], belief.exponent[:, None]), transition)
+    paths = _times(jax.tree.map(lambda x: x[:, None], belief), transition)
     # Paths with the fewest zeros set the scale: they make the value, or else its first derivative.
     zeros = (belief.mantissa[:, None] == 0).astype(jnp.int32) + (transition.mantissa == 0)
-    top = _largest(paths.exponent, zeros == zeros.min(0))
-    mantissa, exponent = _widen(_narrow(paths.mantissa, paths.exponent - top).sum(0))
-    return _Wide(mantissa, exponent + top)
+    leads = zeros == zeros.min(0)
+    top = _largest(paths.exponent, leads)
+    scales = jnp.exp(jnp.minimum(paths.exponent - top, _MAX_LOG_RATIO))
+    size = jnp.where(leads, paths.size * scales, 0).sum(0)
+    whole = jnp.round(jnp.log(size))
+    unit = jnp.exp(-whole)
+    return _Wide((paths.mantissa * scales).sum(0) * unit, size * unit, top + whole)
+
+
+def _normalized(x: _Wide) -> tuple[_Wide, Array]:
+    """`x` divided by its sum, and the logarithm of that."""
+    top = _largest(x.exponent, x.mantissa > 0)
+    total = _narrow(x._replace(exponent=x.exponent - top)).sum()
+    divisor = jnp.where(total == 0, 1, total)
+    shares = _Wide(x.mantissa / divisor, x.size / lax.stop_gradient(divisor), x.exponent - top)
+    return shares, jnp.where(total == 0, -jnp.inf, top + jnp.log(divisor))
+
+
+def _slope(rest: _Wide, own: _Wide) -> Array:
+    """The gradient of log(sum(rest * own)) in `own`."""
+    terms = _times(rest, own)
+    exponents = terms.exponent - _largest(terms.exponent, terms.mantissa > 0)
+    total = _narrow(terms._replace(exponent=exponents)).sum()
+    shares = _narrow(rest._replace(exponent=exponents)) / jnp.where(total == 0, 1, total)
+    return shares * jnp.exp(-own.exponent)
 
 
 def _widen(x: Array) -> _Wide:
-    exponent = jnp.round(jnp.log(lax.stop_gradient(jnp.where(x > 0, x, 1))))
-    return _Wide(x * jnp.exp(-exponent), exponent)
+    size = lax.stop_gradient(jnp.where(x > 0, x, 1))
+    exponent = jnp.round(jnp.log(size))
+    return _Wide(x * jnp.exp(-exponent), size * jnp.exp(-exponent), exponent)
 
 
-def _narrow(mantissa: Array, exponent: Array) -> Array:
-    return mantissa * jnp.exp(jnp.minimum(exponent, MAX_LOG_RATIO))
+def _narrow(x: _Wide) -> Array:
+    return x.mantissa * jnp.exp(jnp.minimum(x.exponent, _MAX_LOG_RATIO))
 
 
 def _times(a: _Wide, b: _Wide) -> _Wide:
-    return _Wide(a.mantissa * b.mantissa, a.exponent + b.exponent)
+    return _Wide(a.mantissa * b.mantissa, a.size * b.size, a.exponent + b.exponent)
 
 
 def _largest(values: Array, allowed: Array) -> Array:
