@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from probjax._numerics.linalg import matmul, matvec, sandwich, symmetrize
+from probjax._numerics.linalg import gram, matmul, matvec, sandwich, symmetrize
 from probjax._numerics.scan import split_varying
 from probjax.lds._recursion import Steps, restart_if
 
@@ -88,7 +88,11 @@ def adjoints(
     slope, slopes = recur(slope_step, later.slope, (F, H, at.gains, at.scores), (2, 2, 2, 1))
     curvature = curvatures = later.curvature
     if not steady:
-        terms = F - matmul(matmul(F, at.gains), H), sandwich(H.mT, at.precisions)
+        # Sensors whose noise is nearly the same have a precision that would cancel here.
+        own = (
+            sandwich(H.mT, at.precisions) if at.whiteners is None else gram(matmul(at.whiteners, H))
+        )
+        terms = F - matmul(matmul(F, at.gains), H), own
         curvature, curvatures = recur(curvature_step, later.curvature, terms, (2, 2))
     return Adjoint(slope, curvature), Adjoint(slopes, curvatures)
 
@@ -101,12 +105,13 @@ def hindsight(following: Adjoint, stretch: Stretch) -> dict[str, Array]:
         at.means + matvec(at.covs, pulled), slopes, at.scores - matvec(at.gains.mT, pulled)
     )
     moved, moved_gains = matmul(F, at.covs), matmul(F, at.gains)
+    precisions = at.precisions if at.whiteners is None else gram(at.whiteners)
     couplings = matmul(curvatures, moved)
     spreads = Spreads(
         covs=symmetrize(at.covs - matmul(moved.mT, couplings)),
         move_curvatures=curvatures,
         move_couplings=couplings,
-        sensor_curvatures=at.precisions + sandwich(moved_gains.mT, curvatures),
+        sensor_curvatures=precisions + sandwich(moved_gains.mT, curvatures),
         sensor_couplings=sensor_coupling(at.gains, F, couplings),
     )
     return vectors._asdict() | spreads._asdict()

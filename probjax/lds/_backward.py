@@ -56,7 +56,7 @@ def backward(series: Series, filtered: Pass, request: Request, weights: Array | 
             matrices, at, cuts = blocks.read((varying, steps, series.cuts), index)
             F, H = merge(matrices)
             if steady:
-                at = at._replace(covs=last_cov, gains=at.gains[0], precisions=at.precisions[0])
+                at = at._replace(covs=last_cov, gains=at.gains[0], whiteners=at.whiteners[0])
             stretch = Stretch(F, H, at, cuts)
             scan_back = functools.partial(scan_some, count=count, reverse=True)
             adjoint, following = adjoints(scan_back, later.adjoint, stretch, steady=steady)

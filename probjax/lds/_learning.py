@@ -68,7 +68,7 @@ def m_step(model: LDS, stats: Statistics, *, learn: tuple[str, ...] | None = Non
     [[2.0]]
     """
     model, chosen = learnable(model, learn)
-    return model.replace(**maximize(model, stats, model.initial_mean, chosen))
+    return model.replace(**maximize(model, stats, model.initial_mean, chosen, model))
 
 
 @kernel(ADVICE, model=_model.MODEL, learn=_LEARN, **_model.SEQUENCES)
@@ -168,7 +168,7 @@ class _Problem(NamedTuple):
 def _step(iterate: _Iterate, problem: _Problem) -> tuple[_Iterate, Array]:
     model, centre = problem.given.replace(**iterate[0]), lax.stop_gradient(iterate[1])
     stats = expect(model, problem.windows, centre, problem.level)
-    fields = maximize(model, stats, centre, frozenset(iterate[0]))
+    fields = maximize(model, stats, centre, frozenset(iterate[0]), problem.given)
     if regression := stats.sensors or stats.moves:
         sums = lax.stop_gradient(regression.inputs[0])
         centre += sums[1 : 1 + len(centre)] * unless_zero(jnp.reciprocal, sums[0])

@@ -48,8 +48,10 @@ def learnable(model: LDS, names: Iterable[str] | None) -> tuple[LDS, frozenset[s
     return model.replace(**zeros), learn
 
 
-def maximize(model: LDS, stats: Statistics, centre: Array, learn: frozenset[str]) -> dict[str, Any]:
-    """The new values of the fields to `learn`, from statistics about `centre`."""
+def maximize(
+    model: LDS, stats: Statistics, centre: Array, learn: frozenset[str], given: LDS
+) -> dict[str, Any]:
+    """The new fields to `learn`, from statistics about `centre`. EM began at `given`."""
     fields = {name: getattr(model, name) for name in learn}
     for equation, (cov, factors) in EQUATIONS.items():
         if not learn & {cov, *factors}:
@@ -70,7 +72,7 @@ def maximize(model: LDS, stats: Statistics, centre: Array, learn: frozenset[str]
             # A noise's squares were found by subtracting from its covariance; the start's were not.
             source = jnp.zeros_like(explained) if equation == "start" else fields[cov]
             sizes = _squared_sizes(model, regression, centre, equation)
-            learned = _residual_cov(regression, explained, source, sizes)
+            learned = _residual_cov(regression, explained, source, sizes, getattr(given, cov))
             fields[cov] = jnp.where(regression.inputs[0, 0] > 0, learned, fields[cov])
     return fields
 
@@ -106,23 +108,25 @@ def _squared_sizes(model: LDS, regression: Regression, centre: Array, equation: 
     return sizes.reshape(-1, sizes.shape[-1]).max(0)
 
 
-def _residual_cov(regression: Regression, explained: Array, source: Array, sizes: Array) -> Array:
+def _residual_cov(
+    regression: Regression, explained: Array, source: Array, sizes: Array, given: Array
+) -> Array:
     """It is held above its rounding errors, since EM could never leave a singular one."""
     count, eps = regression.inputs[0, 0], jnp.finfo(sizes.dtype).eps
     divisor = jnp.where(count > 0, count, 1)
     cov = symmetrize(regression.squares - explained) / divisor
-    fixed, source, total, sizes = lax.stop_gradient(
-        (cov, source, symmetrize(regression.squares) / divisor + source, sizes)
+    fixed, given, cancelled, sizes = lax.stop_gradient(
+        (cov, given, explained / divisor + source, sizes)
     )
     # Lifting single variances would widen a covariance that was given as singular.
-    correlations, deviations = correlation(source)
+    correlations, deviations = correlation(given)
     smallest = jnp.linalg.eigvalsh(correlations + jnp.diag(deviations == 0))[0]
     least = _COLLAPSED_ROUNDINGS * eps * jnp.abs(diagonal(fixed)) + eps**2 * sizes
     least = jnp.maximum(least, smallest_variance(cov.dtype) / eps)
     can_lift = (deviations > 0) & (smallest > _COLLAPSED_ROUNDINGS * eps / 4)
-    floor = _SUM_ROUNDINGS * eps * total + jnp.diag(jnp.where(can_lift, least, 0))
+    floor = _SUM_ROUNDINGS * eps * cancelled + jnp.diag(jnp.where(can_lift, least, 0))
 
-    deviations = correlation(total + floor)[1]
+    deviations = jnp.sqrt(diagonal(cancelled + floor) + jnp.abs(diagonal(fixed)))
     scales = jnp.outer(deviations, deviations)
     values, vectors = jnp.linalg.eigh((fixed - floor) / jnp.where(scales > 0, scales, 1))
     return cov + symmetrize((vectors * jnp.maximum(-values, 0)) @ vectors.T) * scales

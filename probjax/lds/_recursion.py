@@ -43,6 +43,7 @@ class Steps(NamedTuple):
         precisions: the inverse covariances of the innovations, likewise.
         scores: the precisions times the innovations.
         terms: the log density of each step's readings, given the earlier ones.
+        whiteners: roots of the precisions, which keep more digits but have no derivative.
     """
 
     means: Any = None
@@ -51,6 +52,12 @@ class Steps(NamedTuple):
     precisions: Any = None
     scores: Any = None
     terms: Any = None
+    whiteners: Any = None
+
+
+# The fields that the filter's derivative needs and covers, and those that the smoother needs.
+DIFFERENTIABLE = Steps._fields[:-1]
+FOR_SMOOTHING = tuple(name for name in Steps._fields if name != "precisions")
 
 
 class Pass(NamedTuple):
@@ -226,6 +233,7 @@ def collect_steps(
         "covs": gram(roots),
         "gains": matmul(gains.responses, gains.unmix),
         "precisions": gram(whitener),
+        "whiteners": whitener,
     }
     fields = {k: repeated(v, len(means)) for k, v in matrices.items()}
     fields |= {"means": means, "scores": scores, "terms": terms}

@@ -12,7 +12,7 @@ from probjax._numerics.scan import scan
 from probjax.lds._adjoint import Adjoint, Stretch, adjoints, hindsight
 from probjax.lds._backward import backward
 from probjax.lds._batching import run_batchable
-from probjax.lds._recursion import Pass, Steps, forward
+from probjax.lds._recursion import DIFFERENTIABLE, FOR_SMOOTHING, Pass, forward
 from probjax.lds._results import Hindsight, Request
 from probjax.lds._series import Series
 from probjax.lds._tangents import run_filter
@@ -26,7 +26,7 @@ def run_smoother(
     """The requested results, and the log-likelihood. Of the filter's fields, "terms" can be had."""
 
     def run(series: Series, weights: Array | None, complete: bool) -> tuple[Hindsight, Array]:
-        filtered = forward(series, Steps._fields, complete)
+        filtered = forward(series, FOR_SMOOTHING, complete)
         own = request._replace(each=request.each - {"terms"})
         return _with_terms(backward(series, filtered, own, weights), filtered, request)
 
@@ -44,7 +44,7 @@ def plain_smoother(
     request: Request, series: Series, weights: Array | None
 ) -> tuple[Hindsight, Array]:
     """`run_smoother` with no shortcut and no second attempt, which JAX can differentiate."""
-    filtered = run_filter(series, Steps._fields)
+    filtered = run_filter(series, DIFFERENTIABLE)
     stretch = Stretch(series.transition, series.emission, filtered.steps, series.cuts)
 
     def run(step: Any, start: Array, xs: Any) -> tuple[Array, Array]:

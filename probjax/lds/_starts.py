@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, PRNGKeyArray
 
 from probjax._numerics.gaussian import column_moments, whitener
@@ -18,23 +18,24 @@ _RIDGE, _JITTER = 1e-3, 1e-2
 def subspace_start(
     key: PRNGKeyArray, batch: Float[Array, "B T m"], weights: Float[Array, " B"], n: int
 ) -> LDS:
-    """Canonical variate analysis (Larimore, 1990), with gaps filled by the column means."""
+    """Canonical variate analysis (Larimore, 1990), with gaps bridged by straight lines."""
     (_, length, m), dtype = batch.shape, batch.dtype
     mean, variance = column_moments(batch.reshape(-1, m), jnp.repeat(weights, length))
     # A constant column needs noise that the filter can tell from none.
     eps = jnp.finfo(dtype).eps
     least = jnp.maximum((eps * mean) ** 2, smallest_variance(dtype) / eps) / _RIDGE
     deviation = jnp.sqrt(jnp.maximum(variance, least))
-    y = jnp.where(jnp.isnan(batch), 0, (batch - mean) / deviation)
+    y = _bridged((batch - mean) / deviation)
     lags = max(_MIN_LAGS, 2 * -(-n // m))
+    is_known, y = ~jnp.isnan(y).all(2), jnp.nan_to_num(y)
     padded = jnp.pad(y, ((0, 0), (0, 2 * lags), (0, 0)))
-    count = weights @ (~jnp.isnan(batch)).any(2).sum(1).astype(dtype)
+    count = weights @ is_known.sum(1).astype(dtype)
 
     def autocovariance(lag: Array) -> Array:
-        later = jax.lax.dynamic_slice_in_dim(padded, lag, length, axis=1)
+        later = lax.dynamic_slice_in_dim(padded, lag, length, axis=1)
         return jnp.einsum("bti,btj->ij", later * weights[:, None, None], y) / count
 
-    covs = jax.lax.map(autocovariance, jnp.arange(2 * lags))
+    covs = lax.map(autocovariance, jnp.arange(2 * lags))
     covs = jnp.concatenate([covs, covs[:0:-1].mT])  # Negative lags index from the end.
 
     def between(times: Array, others: Array) -> Array:
@@ -59,4 +60,15 @@ def subspace_start(
         deviation[:, None] * emission,
         symmetrize(noise) * jnp.outer(deviation, deviation),
         emission_offset=mean,
+    )
+
+
+def _bridged(y: Float[Array, "B T m"]) -> Float[Array, "B T m"]:
+    """Gaps at either end stay."""
+    times, seen = jnp.arange(y.shape[1])[:, None], ~jnp.isnan(y)
+    before = lax.cummax(jnp.where(seen, times, 0), 1)
+    after = lax.cummin(jnp.where(seen, times, len(times) - 1), 1, reverse=True)
+    first, last = (jnp.take_along_axis(y, index, 1) for index in (before, after))
+    return first + (last - first) * ((times - before) / jnp.maximum(after - before, 1)).astype(
+        y.dtype
     )

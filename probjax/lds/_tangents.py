@@ -17,7 +17,7 @@ from probjax._core.kernel import full_precision
 from probjax._numerics.linalg import matmul, matvec, sandwich
 from probjax._numerics.scan import scan, split_varying
 from probjax.lds._batching import run_batchable
-from probjax.lds._recursion import Pass, Steps, forward, restart_if
+from probjax.lds._recursion import DIFFERENTIABLE, Pass, Steps, forward, restart_if
 from probjax.lds._series import Series
 
 
@@ -34,7 +34,7 @@ def _(
     wanted: tuple[str, ...], primals: tuple[Series], tangents: tuple[Series]
 ) -> tuple[Pass, Pass]:
     (series,), (d,) = primals, tangents
-    result = run_filter(series, Steps._fields)
+    result = run_filter(series, DIFFERENTIABLE)
     matrices = series.transition, series.emission
     d_matrices = d.transition, d.transition_cov, d.emission, d.emission_cov
     varying, merge = split_varying((matrices, d_matrices), (2,) * 6)
@@ -67,7 +67,7 @@ def update_tangent(
     They use only filtered quantities. A vague prior can still reach `dP` through the tangent of
     the transition or emission, and cancel here: see the limits in docs/lds.md.
     """
-    mean, cov, K, precision, score, _ = at
+    mean, cov, K, precision, score, *_ = at
     E = jnp.eye(len(mean), dtype=mean.dtype) - matmul(K, H)
     dP_Ht, dH_K, cov_dHt = matmul(dP, H.T), matmul(dH, K), matmul(cov, dH.T)
     dS = matmul(H, dP_Ht) + dR  # The innovation's covariance, but for the part due to dH.

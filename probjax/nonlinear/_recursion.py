@@ -14,7 +14,13 @@ from probjax._numerics.compensated import add_small
 from probjax._numerics.linalg import gram, matvec
 from probjax._numerics.roots import triangular_root
 from probjax._numerics.scan import scan
-from probjax.lds._recursion import Steps, collect_steps, log_densities, split_matrices
+from probjax.lds._recursion import (
+    DIFFERENTIABLE,
+    Steps,
+    collect_steps,
+    log_densities,
+    split_matrices,
+)
 from probjax.lds._series import Series
 from probjax.lds._step import (
     Mean,
@@ -115,7 +121,7 @@ def forward(problem: Problem, options: Options) -> Pass:
     known = jnp.where(seen, series.readings, 0)
     terms = log_densities(sensors, gains, parts, known, means.value, seen)
     updates = collect_steps(
-        Steps._fields, matvec(gains.responses, parts), roots, gains, parts, terms
+        DIFFERENTIABLE, matvec(gains.responses, parts), roots, gains, parts, terms
     )
     record = Record(predicted, sense, innovations, updates, means.value, move)
     return Pass(record, terms.sum(), means.remainder[-1], roots[-1])

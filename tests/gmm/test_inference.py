@@ -17,6 +17,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.old_jax
 @each_case("gmm_score_*")
 def test_hard_cases(case):
     *fields, x = (case["input"][name] for name in ("weights", "means", "covs", "points"))

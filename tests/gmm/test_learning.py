@@ -48,6 +48,7 @@ def test_old_faithful_reaches_the_published_fit():
     )
 
 
+@pytest.mark.old_jax
 @each_case("gmm_fit_*")
 def test_hard_cases(case):
     x, size = case["input"]["points"], case["input"]["num_components"]

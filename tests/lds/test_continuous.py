@@ -32,6 +32,7 @@ def test_every_entry_of_a_chain_of_integrators_is_accurate():
     np.testing.assert_allclose(transitions, [expm(np.eye(3, k=1) * dt) for dt in dts], 1e-6)
 
 
+@pytest.mark.old_jax
 def test_a_stiff_drift_keeps_its_slow_rates_and_does_not_overflow():
     drift, dts = np.array([[-1e6, 1e6, 0], [0, -1, 1], [0, 0, -1e-2]]), [1, 100, 2000, 1e9]
     settled = solve_continuous_lyapunov(drift, -np.eye(3))

@@ -44,6 +44,7 @@ def test_the_nile_gives_the_published_likelihood():
     assert lds.log_likelihood(model, flow) == pytest.approx(-389.62698, abs=2e-4)
 
 
+@pytest.mark.old_jax
 @each_case("lds_*")
 def test_hard_cases_in_one_call_and_step_by_step(case):
     fields = dict(case["input"])

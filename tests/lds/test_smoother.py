@@ -86,6 +86,13 @@ def test_vague_priors_long_gaps_and_constant_states_lose_no_digits():
     assert_matches_reference(TREND.replace(transition_cov=np.diag([0.01, 0])), y, tolerance=2e-4)
 
 
+def test_sensors_whose_noise_is_nearly_the_same_lose_no_digits():
+    model = TREND.replace(initial_cov=np.eye(2), emission=[[1, 0.3], [3, 0.9]])
+    model = model.replace(emission_cov=[[1, 3], [3, 9.0001]])
+    y = np.float32(np.random.default_rng(0).normal(size=(50, 1)) * [1, 3]).astype(float)
+    assert_beliefs_match(lds.smooth(model, y), *rts_smoother(as_numpy(model), y)[:2], 2e-4)
+
+
 def test_singular_predictions_are_smoothed_stably():
     y, turn = np.random.default_rng(0).normal(size=(150, 1)), np.array([[0.8, 0.6], [-0.6, 0.8]])
     start = TREND.replace(initial_cov=1e5 * np.eye(2))

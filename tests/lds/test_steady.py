@@ -61,6 +61,7 @@ def test_random_models_match_scipy_in_any_units(seed):
     assert_close(found, reference(model), 1e-5)
 
 
+@pytest.mark.old_jax
 @each_case("lds_[zm]*")
 def test_hard_cases_are_the_limit_of_the_filter(case):
     model = system(*(case["input"][name] for name in FIELDS))

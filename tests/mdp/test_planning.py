@@ -29,6 +29,7 @@ def assert_bounded(plan, truth):
 
 
 @each_solver
+@pytest.mark.old_jax
 @each_case("mdp_*")
 def test_hard_cases(case, solver):
     given = case["input"]

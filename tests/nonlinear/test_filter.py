@@ -64,6 +64,7 @@ def drive(method, units=(1, 1, 1)):
 
 
 @each_method
+@pytest.mark.old_jax
 def test_a_robot_is_smoothed_as_in_the_textbook(method):
     model, y, controls, track = drive(method)
 

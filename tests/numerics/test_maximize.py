@@ -34,6 +34,7 @@ def one_of(functions, index):
     return lambda p: jax.lax.switch(index[0], functions, p)
 
 
+@pytest.mark.old_jax
 def test_the_nile_reaches_the_published_variances_from_rough_starts():
     y = nile.load_pandas().data["volume"].to_numpy()
     peer = UnobservedComponents(y, "llevel", loglikelihood_burn=0)
@@ -73,6 +74,7 @@ def test_logistic_regression_in_wild_units_matches_statsmodels(dense):
         assert best.standard_errors is None
 
 
+@pytest.mark.old_jax
 def test_changed_data_is_seen_and_compiles_nothing():
     x, events = X.copy(), []
     function = gaussian(x)
