@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 # A window is long enough to hide the fixed cost of a pass. Where most of a batch may be padding,
 # it is also a small share of the batch.
-_WINDOW_STEPS, _MIN_WINDOW_STEPS, _MIN_WINDOWS = 2**16, 2**11, 8
+_WINDOW_STEPS, _MIN_WINDOW_STEPS, _MIN_WINDOWS = 2**16, 2**11, 16
 _SAMPLED_STEPS = 256
 
 
@@ -60,7 +60,7 @@ def pack(batch: Any, lengths: Array | None, weights: Array) -> Window:
     """Fill windows with the sequences of `batch` [B, T, ...]. Spare windows weigh nothing."""
     number, longest = jax.tree.leaves(batch)[0].shape[:2]
     # Room for two of the longest keeps a ragged window at least half full.
-    ragged_steps = min(max(number * longest // _MIN_WINDOWS, _MIN_WINDOW_STEPS), _WINDOW_STEPS // 4)
+    ragged_steps = min(max(number * longest // _MIN_WINDOWS, _MIN_WINDOW_STEPS), _WINDOW_STEPS // 8)
     per_window = (
         max(1, _WINDOW_STEPS // longest) if lengths is None else max(2, ragged_steps // longest)
     )

@@ -4,7 +4,6 @@ A root is a matrix with `root.T @ root == cov`: each row is an independent sourc
 each column is one variable.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -117,25 +116,13 @@ def _counted(pivot: Array, height: int | None) -> Array:
 
 
 def _shares(inner: Array, index: Array | int, floor: Array) -> Array:
-    return inner * _reciprocal_above(inner[index], floor)
-
-
-@jax.custom_jvp
-def _reciprocal_above(x: Array, floor: Array) -> Array:
-    return jnp.where(x > floor, 1 / x, 0)
-
-
-_reciprocal_above.defjvps(lambda dx, reciprocal, *_: -dx * reciprocal * reciprocal, None)
+    return inner * (1 / jnp.where(inner[index] > floor, inner[index], jnp.inf))
 
 
 def _subtract(columns: Array, parts: Array, height: int | None) -> Array:
     rest = columns - parts
-    return rest if height is None else _without_rounding(rest, columns)
-
-
-@jax.custom_jvp
-def _without_rounding(rest: Array, before: Array) -> Array:
-    return jnp.where(jnp.abs(rest) <= 4 * jnp.finfo(rest.dtype).eps * jnp.abs(before), 0, rest)
-
-
-_without_rounding.defjvps(lambda d_rest, *_: d_rest, None)
+    if height is None:
+        return rest
+    is_rounding = jnp.abs(rest) <= 4 * jnp.finfo(rest.dtype).eps * jnp.abs(columns)
+    # An entry that is 0 keeps its derivative.
+    return jnp.where(is_rounding, rest - lax.stop_gradient(rest), rest)

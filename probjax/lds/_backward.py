@@ -27,7 +27,7 @@ from probjax.lds._series import Series
 
 # The adjoint form stands if it magnifies rounding errors by at most this much.
 _MAX_GROWTH = 2000
-_CAN_CANCEL = frozenset({"means", "covs", "move_couplings", "sensor_couplings"})
+CAN_CANCEL = frozenset({"means", "covs", "move_couplings", "sensor_couplings"})
 
 
 class _Later(NamedTuple):
@@ -36,12 +36,13 @@ class _Later(NamedTuple):
     adjoint: Adjoint
     settled: Array
     sharpness: Array  # the size of the curvatures whose rounding errors are still present
+    growth: Array  # the most so far
 
 
 def backward(series: Series, filtered: Pass, request: Request, weights: Array | None) -> Hindsight:
     blocks, (length, m), n = blocks_of(series), series.readings.shape, len(series.mean)
     varying, merge = split_varying((series.transition, series.emission), (2, 2))
-    can_cancel = _CAN_CANCEL & (request.each | request.summed)
+    can_cancel = CAN_CANCEL & (request.each | request.summed)
 
     def block(state: tuple[_Later, Any], index: Array) -> tuple[Any, Any]:
         (later, results), (start, count) = state, blocks.span(index)
@@ -62,13 +63,12 @@ def backward(series: Series, filtered: Pass, request: Request, weights: Array | 
             adjoint, following = adjoints(scan_back, later.adjoint, stretch, steady=steady)
             fields = hindsight(following, stretch)
             wanted = {name: fields[name] for name in request.each | request.summed}
-            has_cancelled, sharpness = _has_cancelled(
-                later.sharpness, stretch, following, wanted, count
-            )
+            growth, sharpness = _growth(later.sharpness, stretch, following, wanted, count)
             if not steady and blocks.number > 1:
                 # An earlier block takes over from this one's adjoint, so that must be sound too.
-                has_cancelled |= (index > 0) & _cancels_before(adjoint, sharpness, before)
-            lossy = any_in_batch(has_cancelled) if can_cancel else jnp.array(False)
+                earlier, _ = _growth(sharpness, before, adjoint, hindsight(adjoint, before), 1)
+                growth = jnp.where(index > 0, jnp.maximum(growth, earlier), growth)
+            lossy = any_in_batch(growth > _MAX_GROWTH) if can_cancel else jnp.array(False)
             settled = reused
             if not steady:
                 settled &= _has_settled(recent(following.curvature, jnp.int32(0))[0])
@@ -77,7 +77,16 @@ def backward(series: Series, filtered: Pass, request: Request, weights: Array | 
             sums = {k: jnp.where(lossy & (k in can_cancel), 0, v) for k, v in sums.items()}
             each = {k: fields[k] for k in request.each}
             each |= {k: repeated(each[k], blocks.size) for k in each.keys() & Spreads._fields}
-            return _Later(adjoint, settled, jnp.where(lossy, sharpness, 0)), lossy, (each, sums)
+            return (
+                _Later(
+                    adjoint,
+                    settled,
+                    jnp.where(lossy, sharpness, 0),
+                    jnp.maximum(growth, later.growth),
+                ),
+                lossy,
+                (each, sums),
+            )
 
         if blocks.number > 1 and not varying:
             steady = reused & all_in_batch(later.settled)
@@ -96,7 +105,7 @@ def backward(series: Series, filtered: Pass, request: Request, weights: Array | 
     }
     columns = 0 if weights is None else weights.shape[1]
     sums = {name: (zeros(columns, *shapes[name]),) * 2 for name in request.summed}
-    last = _Later(Adjoint(zeros(n), zeros(n, n)), jnp.array(False), zeros(n))
+    last = _Later(Adjoint(zeros(n), zeros(n, n)), jnp.array(False), zeros(n), zeros())
     (first, results), ends = lax.scan(
         block, (last, (each, sums)), jnp.arange(blocks.number, dtype=jnp.int32), reverse=True
     )
@@ -104,7 +113,9 @@ def backward(series: Series, filtered: Pass, request: Request, weights: Array | 
         kept = Request(request.each & can_cancel, request.summed & can_cancel)
         results = redo(series, filtered.steps.means, kept, weights, ends, results)
     each, sums = results
-    return Hindsight(each, {k: corrected(*v) for k, v in sums.items()}, *first.adjoint)
+    return Hindsight(
+        each, {k: corrected(*v) for k, v in sums.items()}, *first.adjoint, first.growth
+    )
 
 
 def _has_settled(curvatures: Array) -> Array:
@@ -113,14 +124,14 @@ def _has_settled(curvatures: Array) -> Array:
     return (jnp.abs(curvatures - curvatures[0]) <= slack).all()
 
 
-def _has_cancelled(
+def _growth(
     sharpness: Array,
     stretch: Stretch,
     following: Adjoint,
     fields: dict[str, Array],
     count: Array | int,
 ) -> tuple[Array, Array]:
-    """Whether P N P, and P less that, may have magnified rounding too much; and N's size."""
+    """How much P N P, and P less that, may have magnified rounding; and N's size."""
 
     def largest(rows: Array) -> Array:
         if rows.ndim == 1:
@@ -135,8 +146,4 @@ def _has_cancelled(
     if "covs" in fields:
         smoothed = jnp.maximum(diagonal(fields["covs"]), 0)
         growth *= largest(jnp.where(variances > 0, variances / smoothed, 1)).max()
-    return growth > _MAX_GROWTH, sharpness
-
-
-def _cancels_before(adjoint: Adjoint, sharpness: Array, step: Stretch) -> Array:
-    return _has_cancelled(sharpness, step, adjoint, hindsight(adjoint, step), 1)[0]
+    return growth, sharpness

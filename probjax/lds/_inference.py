@@ -18,6 +18,7 @@ from probjax.lds._series import Series, as_series, drifts, expected_readings, pr
 from probjax.lds._smoother import run_smoother
 from probjax.lds._step import Mean, propagate, propagate_mean
 from probjax.lds._tangents import run_filter
+from probjax.lds._vague import filtered_beliefs
 
 
 @kernel(**_model.SERIES)
@@ -131,10 +132,11 @@ def forecast(
 
 def _filter(series: Series) -> Filtered:
     steps, _, total, remainder, root = run_filter(series, ("means", "covs"))
-    last = Belief(
-        steps.means[-1], steps.covs[-1], triangular_root(lax.stop_gradient(root)), remainder
-    )
-    return Filtered(steps.means, steps.covs, likelihood(series, lax.stop_gradient(total)), last)
+    means, covs = steps.means, steps.covs
+    if len(means) > 1:
+        means, covs = filtered_beliefs(series, lax.stop_gradient((means, covs)))
+    last = Belief(means[-1], covs[-1], triangular_root(lax.stop_gradient(root)), remainder)
+    return Filtered(means, covs, likelihood(series, lax.stop_gradient(total)), last)
 
 
 def _refreshed(belief: Belief) -> Belief:

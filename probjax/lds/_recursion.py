@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from probjax._core.batching import all_in_batch, select, update_if
 from probjax._numerics.compensated import accumulate, corrected
 from probjax._numerics.gaussian import log_density
-from probjax._numerics.linalg import gram, matmul, matvec, repeated
+from probjax._numerics.linalg import gram, matmul, matvec, repeated, unless_zero
 from probjax._numerics.roots import psd_root
 from probjax._numerics.scan import Blocks, block_length, scan_blocks, scan_some, split_varying
 from probjax.lds._series import Series
@@ -86,10 +86,14 @@ class _Spread(NamedTuple):
     settled: Array
 
 
-def split_matrices(series: Series) -> tuple[list[Array], Callable[[list[Array]], Matrices]]:
-    """The `Matrices` of a series, as by `split_varying`."""
+def split_matrices(
+    series: Series, extra_noise: Array | None = None
+) -> tuple[list[Array], Callable[[list[Array]], Matrices]]:
+    """The `Matrices` of a series, as by `split_varying`. `extra_noise` joins the noise's root."""
     sensors = prepare_sensors(series.emission, series.emission_cov)
-    matrices = Matrices(sensors, series.transition, psd_root(series.transition_cov))
+    root = psd_root(series.transition_cov)
+    root = root if extra_noise is None else jnp.concatenate([root, extra_noise], axis=-2)
+    matrices = Matrices(sensors, series.transition, root)
     return split_varying(matrices, ((2, 2, 1), 2, 2))
 
 
@@ -226,7 +230,7 @@ def log_densities(
 def collect_steps(
     wanted: tuple[str, ...], means: Array, roots: Array, gains: Gain, parts: Array, terms: Array
 ) -> Steps:
-    scales = jnp.where(gains.variances > 0, lax.rsqrt(gains.variances), 0)
+    scales = unless_zero(lax.rsqrt, gains.variances)
     whitener = gains.unmix * scales[..., None]
     scores = matvec(whitener.mT, parts * scales)
     matrices = {

@@ -41,7 +41,7 @@ def redo(
         return _whitened.link_step(state, prior, merge(inputs[0]), *inputs[1:])
 
     def smooth(z: _whitened.Whitened, inputs: Any) -> tuple[Any, dict[str, Array]]:
-        z, (mean, spreads) = _whitened.smooth_step(z, merge(inputs[0]), *inputs[1:])
+        z, (mean, spreads) = _whitened.smooth_step(z, merge(inputs[0]), inputs[1])
         fields = spreads._asdict() | {"means": mean}
         return z, {name: fields[name] for name in request.each | request.summed}
 
@@ -67,7 +67,7 @@ def redo(
             precedes[index], z, _whitened.from_adjoint(*entry(later_adjoints, index), root, F)
         )
         count = jnp.where(is_back, count, 0)
-        z, fields = scan_some(smooth, z, (window[0], links, window[1]), count, reverse=True)
+        z, fields = scan_some(smooth, z, (window[0], links), count, reverse=True)
         sums = weighted_sums(fields, request, blocks.read(weights, index), count)
         each = {name: fields[name] for name in request.each}
         return starts, z, store(series, results, (each, sums), index)

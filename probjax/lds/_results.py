@@ -20,12 +20,14 @@ class Request(NamedTuple):
 
 
 class Hindsight(NamedTuple):
-    """What was requested, and the adjoint of the first state."""
+    """What was requested, the adjoint of the first state, and the most by which the adjoint form
+    may have magnified rounding."""
 
     each: dict[str, Array]
     summed: dict[str, Array]
     slope: Array
     curvature: Array
+    growth: Array
 
 
 def weighted_sums(

@@ -5,17 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from probjax._core.kernel import full_precision
 from probjax._numerics.scan import scan
 from probjax.lds._adjoint import Adjoint, Stretch, adjoints, hindsight
-from probjax.lds._backward import backward
+from probjax.lds._backward import CAN_CANCEL, backward
 from probjax.lds._batching import run_batchable
-from probjax.lds._recursion import DIFFERENTIABLE, FOR_SMOOTHING, Pass, forward
+from probjax.lds._recursion import DIFFERENTIABLE, FOR_SMOOTHING, Steps, forward
 from probjax.lds._results import Hindsight, Request
 from probjax.lds._series import Series
 from probjax.lds._tangents import run_filter
+from probjax.lds._vague import filter_by_roots, smooth_by_roots, tangents_of
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -27,8 +28,11 @@ def run_smoother(
 
     def run(series: Series, weights: Array | None, complete: bool) -> tuple[Hindsight, Array]:
         filtered = forward(series, FOR_SMOOTHING, complete)
-        own = request._replace(each=request.each - {"terms"})
-        return _with_terms(backward(series, filtered, own, weights), filtered, request)
+        result = backward(
+            series, filtered, request._replace(each=request.each - {"terms"}), weights
+        )
+        terms = {"terms": filtered.steps.terms} if "terms" in request.each else {}
+        return result._replace(each=result.each | terms), filtered.log_likelihood
 
     return run_batchable(run, series, weights)
 
@@ -36,16 +40,25 @@ def run_smoother(
 @run_smoother.defjvp
 @full_precision
 def _(request: Request, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    _, d_result = jax.jvp(functools.partial(plain_smoother, request), primals, tangents)
-    return run_smoother(primals[0], request, primals[1]), d_result
+    def by_covariances(series: Series, weights: Array | None) -> tuple[Hindsight, Array]:
+        return _plainly(request, series, weights, run_filter(series, DIFFERENTIABLE).steps, {})
+
+    def by_roots(rows: Array, series: Series, weights: Array | None) -> tuple[Hindsight, Array]:
+        steps, links = filter_by_roots(rows, series)
+        return _plainly(request, series, weights, steps, smooth_by_roots(series, links))
+
+    result = run_smoother(primals[0], request, primals[1])
+    if not CAN_CANCEL & (request.each | request.summed):
+        return result, jax.jvp(by_covariances, primals, tangents)[1]
+    growth = lax.stop_gradient(result[0].growth)
+    return result, tangents_of(by_covariances, by_roots, growth, primals, tangents)
 
 
-def plain_smoother(
-    request: Request, series: Series, weights: Array | None
+def _plainly(
+    request: Request, series: Series, weights: Array | None, steps: Steps, known: dict[str, Array]
 ) -> tuple[Hindsight, Array]:
-    """`run_smoother` with no shortcut and no second attempt, which JAX can differentiate."""
-    filtered = run_filter(series, DIFFERENTIABLE)
-    stretch = Stretch(series.transition, series.emission, filtered.steps, series.cuts)
+    """The backward pass with no shortcut, which JAX can differentiate. Some fields are `known`."""
+    stretch = Stretch(series.transition, series.emission, steps, series.cuts)
 
     def run(step: Any, start: Array, xs: Any) -> tuple[Array, Array]:
         def keeping(carry: Array, inputs: Any) -> tuple[Array, Any]:
@@ -57,12 +70,7 @@ def plain_smoother(
 
     last = Adjoint(jnp.zeros_like(series.mean), jnp.zeros_like(series.cov))
     first, following = adjoints(run, last, stretch)
-    fields = hindsight(following, stretch)
-    each = {name: fields[name] for name in request.each - {"terms"}}
+    fields = hindsight(following, stretch) | known | {"terms": steps.terms}
+    each = {name: fields[name] for name in request.each}
     summed = {name: jnp.einsum("tw,tij->wij", weights, fields[name]) for name in request.summed}
-    return _with_terms(Hindsight(each, summed, *first), filtered, request)
-
-
-def _with_terms(result: Hindsight, filtered: Pass, request: Request) -> tuple[Hindsight, Array]:
-    terms = {"terms": filtered.steps.terms} if "terms" in request.each else {}
-    return result._replace(each=result.each | terms), filtered.log_likelihood
+    return Hindsight(each, summed, *first, jnp.zeros_like(series.mean[0])), steps.terms.sum()

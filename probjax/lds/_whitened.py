@@ -19,26 +19,35 @@ from probjax._numerics.roots import psd_root, split_root, triangular_root
 from probjax.lds._adjoint import Spreads, sensor_coupling
 from probjax.lds._recursion import Matrices, restart_if
 from probjax.lds._series import Series
-from probjax.lds._step import condition
+from probjax.lds._step import Gain, condition
 
 
 class Prediction(NamedTuple):
     """A predicted state. The first n rows of `root` are its dependence on the previous z."""
 
     mean: Float[Array, " n"]
-    root: Float[Array, "2*n n"]
+    root: Float[Array, "J n"]
+
+
+class Update(NamedTuple):
+    """A step's filtered mean, its gain, and the independent parts of its innovation."""
+
+    mean: Float[Array, " n"]
+    gain: Gain
+    parts: Float[Array, " m"]
 
 
 class Link(NamedTuple):
-    """A step's filtered root, the terms of the formula above, and the Kalman gains of the state
-    and of the previous z."""
+    """A step's filtered root, the terms of the formula above, the Kalman gains of the state and
+    of the previous z, and the update."""
 
     root: Float[Array, "n n"]
     shift: Float[Array, " n"]
     contraction: Float[Array, "n n"]
-    leftover: Float[Array, "2*n+m n"]
+    leftover: Float[Array, "J+m n"]
     gain: Float[Array, "n m"]
     previous_gain: Float[Array, "n m"]
+    update: Update
 
 
 class Whitened(NamedTuple):
@@ -60,19 +69,23 @@ def prediction(mean: Array, root: Array, model: Matrices, drift: Array | None) -
 
 
 def link_step(
-    state: Prediction, prior: Prediction, model: Matrices, filtered_mean: Array, data: Any
+    state: Prediction, prior: Prediction, model: Matrices, mean: Array | None, data: Any
 ) -> tuple[Prediction, Link]:
+    """The filtered `mean`, if it is at hand, is more accurate than the one found here."""
     reading, drift, cut = data
     n, seen = len(state.mean), ~jnp.isnan(reading)
-    joint = jnp.hstack([state.root, jnp.eye(2 * n, n, dtype=state.root.dtype)])
+    joint = jnp.hstack([state.root, jnp.eye(len(state.root), n, dtype=state.root.dtype)])
     sensors = model.sensors._replace(matrix=jnp.pad(model.sensors.matrix, ((0, 0), (0, n))))
     joint, gain = condition(joint, sensors, seen, hot=False)
     rows, leftover = split_root(joint, n)
     innovation = jnp.where(seen, reading, 0) - matvec(model.sensors.matrix, state.mean)
-    shift = matvec(gain.responses[n:], matvec(gain.unmix, innovation))
+    parts = matvec(gain.unmix, innovation)
+    changes = matvec(gain.responses, parts)
+    mean = state.mean + changes[:n] if mean is None else mean
+    update = Update(mean, gain._replace(responses=gain.responses[:n]), parts)
     gains = matmul(gain.responses, gain.unmix)
-    link = Link(rows[:, :n], shift, rows[:, n:].T, leftover, gains[:n], gains[n:])
-    return restart_if(cut, prior, prediction(filtered_mean, link.root, model, drift)), link
+    link = Link(rows[:, :n], changes[n:], rows[:, n:].T, leftover, gains[:n], gains[n:], update)
+    return restart_if(cut, prior, prediction(mean, link.root, model, drift)), link
 
 
 def from_adjoint(slope: Array, curvature: Array, root: Array, F: Array) -> Whitened:
@@ -83,9 +96,7 @@ def from_adjoint(slope: Array, curvature: Array, root: Array, F: Array) -> White
     return Whitened(matvec(moved, slope), psd_root(cov), coupling)
 
 
-def smooth_step(
-    z: Whitened, model: Matrices, link: Link, filtered_mean: Array
-) -> tuple[Whitened, tuple[Array, Spreads]]:
+def smooth_step(z: Whitened, model: Matrices, link: Link) -> tuple[Whitened, tuple[Array, Spreads]]:
     """The previous z, this step's smoothed mean, and those of its `Spreads` that can cancel."""
     F, H = model.transition, model.sensors.matrix
     move_coupling = matmul(z.coupling, link.root)
@@ -100,4 +111,4 @@ def smooth_step(
         triangular_root(jnp.vstack([matmul(z.root, link.contraction.T), link.leftover])),
         pulled + matmul(H.T, link.previous_gain.T - matmul(link.gain.T, pulled)),
     )
-    return previous, (filtered_mean + matvec(link.root.T, z.mean), spreads)
+    return previous, (link.update.mean + matvec(link.root.T, z.mean), spreads)

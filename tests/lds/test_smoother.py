@@ -189,6 +189,41 @@ def test_every_derivative_of_the_likelihood_survives_a_huge_prior_in_float32():
         assert float(getattr(got, field)[index]) == pytest.approx(want, rel=1e-3), field
 
 
+def test_derivatives_of_beliefs_survive_a_vague_prior_in_float32():
+    y = np.float32(np.random.default_rng(0).normal(size=(40, 1)).cumsum(0) + 20).astype(float)
+    y[[1, 7]] = np.nan
+
+    def score(filtered, smoothed):
+        return sum(x[:3].sum() for x in (filtered[0][2:], filtered[1][2:], *smoothed))
+
+    @jax.jit
+    @jax.grad
+    def ours(model):
+        tracks = lds.filter(model, y), lds.smooth(model, y)
+        return score(*((track.means, track.covs) for track in tracks))
+
+    def exact(model):
+        return score(kalman_filter(model, y)[:2], rts_smoother(model, y)[:2])
+
+    turn = np.array([[0.8, 0.6], [-0.6, 0.8]])
+    vague = TREND.replace(initial_cov=1e6 * np.eye(2))
+    # A noise of 0 is moved off it, and one of low rank out of its range.
+    for noise in (np.diag([0.1, 0.01]), np.diag([0.1, 0]), np.outer(turn[0], turn[0])):
+        model = as_numpy(vague.replace(transition_cov=noise))
+        got, zero = ours(model), jax.tree.map(np.zeros_like, model)
+        for field, change in {
+            "transition": turn,
+            "transition_cov": np.diag([1, 0.01]),
+            "emission": turn[:1],
+            "emission_cov": np.ones((1, 1)),
+        }.items():
+            direction = as_numpy(zero.replace(**{field: change}))
+            want, _ = differences(lambda t, m=model, d=direction: exact(moved(m, d, t)), 1e-4)
+            assert float((getattr(got, field) * change).sum()) == pytest.approx(want, rel=2e-3), (
+                field
+            )
+
+
 def test_vmap_over_series_or_models_equals_a_loop():
     y = np.random.default_rng(0).normal(size=(2, 200, 1)).astype(np.float32)
     noises = np.array([0.25, 1e9])[:, None, None]
