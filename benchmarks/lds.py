@@ -100,7 +100,7 @@ def gradient(n, m, num_steps, target, num_models=None):
 
 
 def em(n, m, num_steps, num_series):
-    """The four matrices and the first mean and covariance, with no offsets."""
+    """The four matrices. On a batch, dynamax's update of the first covariance gives NaN."""
     y = readings(random_fields(n, m), num_steps * num_series).reshape(num_series, num_steps, m)
     fields = random_fields(n, m, seed=1)
 
@@ -112,7 +112,7 @@ def em(n, m, num_steps, num_series):
 
         def run():
             peer = KalmanFilter(**dict(zip(names, fields, strict=True)))
-            return peer.em(y[0], n_iter=EM_ITERS, em_vars=names)
+            return peer.em(y[0], n_iter=EM_ITERS, em_vars=names[2:])
 
         return Run(run, lambda peer: peer.transition_matrices)
 
@@ -124,14 +124,20 @@ def em(n, m, num_steps, num_series):
         names += "emission_weights", "emission_covariance"
         start = dict(zip(names, map(jnp.asarray, fields), strict=True))
         params, free = peer.initialize(jax.random.key(0), **start)
-        run = jax.jit(lambda p, y: peer.fit_em(p, free, y, num_iters=EM_ITERS, verbose=False)[0])
+
+        def iterate(params, y):
+            stats, _ = jax.vmap(partial(peer.e_step, params))(y)
+            return peer.m_step(params, free, stats, None)[0]._replace(initial=params.initial)
+
+        run = jax.jit(lambda p, y: jax.lax.fori_loop(0, EM_ITERS, lambda _, p: iterate(p, y), p))
         batch = jnp.asarray(y)
         return Run(lambda: run(params, batch), lambda result: result.dynamics.weights)
 
+    learn = "transition", "transition_cov", "emission", "emission_cov"
     # pykalman takes one series.
     peers = {"dynamax": dynamax} | ({"pykalman": pykalman} if num_series == 1 else {})
     function, arguments = (
-        partial(pj.lds.em, max_iters=EM_ITERS, tol=0),
+        partial(pj.lds.em, learn=learn, max_iters=EM_ITERS, tol=0),
         (pj.lds.LDS(*fields), jnp.asarray(y)),
     )
     return Workload(function, arguments, lambda r: r.model.transition, peers, 5, tolerance=1e-2)

@@ -13,6 +13,7 @@ _INLINE_PRODUCT = 2000
 _INLINE_TERMS = 16
 # XLA adds up a product this narrow one term at a time, which is slow and gathers rounding.
 _NARROW = 4
+_FEW_COLUMNS = 8
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -106,6 +107,13 @@ def repeated(matrix: Float[Array, "*T I J"], length: int) -> Float[Array, "T I J
         return matrix
     rows = jnp.broadcast_to(lax.optimization_barrier(matrix.ravel()), (length, matrix.size))
     return lax.optimization_barrier(rows).reshape(length, *matrix.shape)
+
+
+def columns(x: Float[Array, "N D"]) -> Float[Array, "D N"]:
+    """x.T, really stored so. Left to itself, XLA reads it with a stride at every use."""
+    if x.shape[1] <= _FEW_COLUMNS:
+        return lax.optimization_barrier(jnp.stack([x[:, i] for i in range(x.shape[1])]))
+    return lax.optimization_barrier(x.T.reshape(-1)).reshape(x.shape[::-1])
 
 
 def gram(root: Float[Array, "... J I"]) -> Float[Array, "... I I"]:

@@ -6,11 +6,11 @@ from jax import Array, lax
 
 from probjax._core.batching import all_in_batch
 from probjax._numerics import gaussian
-from probjax._numerics.linalg import diagonal, dot, inner, matvec
+from probjax._numerics.linalg import columns, diagonal, dot, inner, matvec
 from probjax._numerics.mixing import mix
 from probjax._numerics.scan import sum_chunks
 from probjax.gmm._model import GMM, Points, Statistics, overall_moments, variances
-from probjax.gmm._scores import Scorer, Scores, columns, log_determinants, with_scorer
+from probjax.gmm._scores import Scorer, Scores, log_determinants, with_scorer
 
 # Where expanding the quadratic form pays for its set-up and its extra features.
 _EXPANDED_MAX_DIMENSION = 16

@@ -10,13 +10,13 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from probjax._core.arguments import count, one_of
 from probjax._core.batching import update_if
 from probjax._core.kernel import kernel
-from probjax._numerics.linalg import symmetrize
+from probjax._numerics.linalg import columns, symmetrize
 from probjax._numerics.mixing import mix
 from probjax._numerics.scan import map_chunks
 from probjax.gmm import _model
 from probjax.gmm._maximization import COVARIANCE_TYPES
 from probjax.gmm._model import GMM, is_possible, num_parameters, pinned, unpinned, variances
-from probjax.gmm._scores import Scorer, columns, is_complete, scorer_with_gaps, with_scorer
+from probjax.gmm._scores import Scorer, is_complete, scorer_with_gaps, with_scorer
 
 _SAMPLE_CHUNK = 1024
 

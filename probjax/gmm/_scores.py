@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 # Entries in a chunk's largest array: enough to occupy the cores, few enough to stay in cache.
 _CHUNK_ENTRIES = 2**19
-_FEW_COLUMNS, _INLINE_COLUMNS = 8, 4
+_INLINE_COLUMNS = 4
 
 
 class Scores(NamedTuple):
@@ -33,13 +33,6 @@ Scorer = Callable[[Float[Array, "D N"]], Scores]
 
 def chunk_size(entries_per_point: int) -> int:
     return max(64, min(_CHUNK_ENTRIES // entries_per_point, 2**14))
-
-
-def columns(x: Float[Array, "N D"]) -> Float[Array, "D N"]:
-    """x.T, really stored so. Left to itself, XLA reads it with a stride at every use."""
-    if x.shape[1] <= _FEW_COLUMNS:
-        return lax.optimization_barrier(jnp.stack([x[:, i] for i in range(x.shape[1])]))
-    return lax.optimization_barrier(x.T.reshape(-1)).reshape(x.shape[::-1])
 
 
 def is_complete(x: Array) -> Array:

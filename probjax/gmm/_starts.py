@@ -6,11 +6,11 @@ from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._numerics.gaussian import column_moments, weighted_moments
-from probjax._numerics.linalg import inner
+from probjax._numerics.linalg import columns, inner
 from probjax._numerics.scan import map_chunks, sum_chunks
 from probjax.gmm._maximization import Constraints, maximize
 from probjax.gmm._model import GMM, Points, Statistics
-from probjax.gmm._scores import chunk_size, columns
+from probjax.gmm._scores import chunk_size
 
 _MAX_LLOYD_STEPS = 20
 # Lloyd's method stops once no centre moves by more than this many standard deviations.

@@ -12,13 +12,14 @@ from probjax._core.batching import select
 from probjax._numerics.chain import Evidence
 from probjax._numerics.drawing import draw_from_rows
 from probjax._numerics.extrapolation import LEAST_KEPT, keeps_spread
+from probjax._numerics.linalg import columns
 from probjax._numerics.mixing import mix
 from probjax.gmm import GMM, Statistics
 from probjax.gmm._expectation import moments
 from probjax.gmm._inference import draw_points
 from probjax.gmm._maximization import Constraints, covariance_type, maximize, with_covariance
 from probjax.gmm._model import checked_components, num_parameters, scales
-from probjax.gmm._scores import Scorer, columns, is_complete, whiteners_of, with_scorer
+from probjax.gmm._scores import Scorer, is_complete, whiteners_of, with_scorer
 from probjax.hmm._emission import Emission, Options, has_data, kept_positive
 
 
@@ -42,11 +43,12 @@ class _Components(NamedTuple):
         def run(score: Scorer, _: int) -> Statistics:
             scores = score(columns(rows))
             shares = self._mixed(scores.log_densities)[0] * weights[:, None]
+            if scores.gap_covs is not None:
+                # A step with nothing to learn from would only slow EM down.
+                shares *= ~jnp.isnan(columns(rows)).all(0)
             sums = moments(self.model, scores, shares.reshape(-1, len(rows)))
             return Statistics(*sums, jnp.zeros((), rows.dtype))
 
-        # A step with nothing to learn from would only slow EM down.
-        weights *= ~jnp.isnan(columns(rows)).all(0)
         return with_scorer(self.model, 1.0, is_complete(rows), run, self.whiteners)
 
     def _mixed(self, log_densities: Array) -> tuple[Array | int, Array]:

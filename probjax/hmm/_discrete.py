@@ -13,8 +13,7 @@ from probjax._core import checks
 from probjax._numerics.chain import Evidence
 from probjax._numerics.drawing import draw_counts, draw_from_rows
 from probjax._numerics.extrapolation import LEAST_KEPT
-from probjax._numerics.linalg import inner
-from probjax.gmm._scores import columns
+from probjax._numerics.linalg import columns, inner
 from probjax.hmm._emission import Emission, Options, frequencies, has_data, kept_positive, num_free
 
 # From this count on, five terms of Stirling's series are exact in float64.

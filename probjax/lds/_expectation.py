@@ -3,20 +3,25 @@
 Working with the noises rather than with products of states leaves nothing large to cancel.
 """
 
+import functools
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from probjax._core.pytree import Additive, Pytree
-from probjax._numerics.linalg import inner
+from probjax._numerics.linalg import columns, inner, sum_last
 from probjax._numerics.packing import Window, sum_windows
+from probjax._numerics.scan import entry, sum_chunks
 from probjax.lds._adjoint import Spreads, Vectors
-from probjax.lds._model import LDS, over_steps, varying_fields
+from probjax.lds._model import LDS, varying_fields
 from probjax.lds._results import Request
 from probjax.lds._series import as_series
 from probjax.lds._smoother import run_smoother
 
+_CHUNK_STEPS = 2048
 _REQUEST = Request(frozenset({*Vectors._fields, "terms"}), frozenset(Spreads._fields))
 
 
@@ -59,62 +64,80 @@ def expect(model: LDS, windows: Window, centre: Array, level: Array | int = 0) -
     """
 
     def statistics(window: Window) -> Statistics:
-        return _statistics(model, window, centre, level)
+        return _statistics(model, _smooth(model, window), centre, level)
 
-    if windows.cuts is None and len(windows.weights) > 1:
-        # Sequences of one length can share their covariances.
-        return jax.tree.map(lambda x: x.sum(0), jax.vmap(statistics)(windows))
-    return sum_windows(statistics, windows)
+    if windows.cuts is not None or len(windows.weights) == 1:
+        return sum_windows(statistics, windows)
+    # Sequences of one length can share their covariances.
+    batch = jax.vmap(functools.partial(_smooth, model))(windows)
+    steps = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch._replace(summed=None))
+    summed = jax.tree.map(lambda x: x.sum(0), batch.summed)
+    return _statistics(model, steps._replace(summed=summed), centre, level)
 
 
-def _statistics(model: LDS, window: Window, centre: Array, level: Array | int) -> Statistics:
+class _Smoothed(NamedTuple):
+    """The spreads are summed under each step's weights as a start, a move and a reading."""
+
+    each: dict[str, Array]
+    controls: Array | None
+    step_weights: Float[Array, " T"]
+    weights: Float[Array, "T 3"]
+    summed: Any
+
+
+def _smooth(model: LDS, window: Window) -> _Smoothed:
     observations, controls = window.rows
     if window.cuts is not None:
         model = model.replace(**{k: v[window.times] for k, v in varying_fields(model).items()})
-    seen = ~jnp.isnan(observations)
-    weights = window.start_weights, window.move_weights, window.weights * seen.any(1)
-    series = as_series(over_steps(model, len(seen)), observations, controls)
-    result, _ = run_smoother(series._replace(cuts=window.cuts), _REQUEST, jnp.stack(weights, 1))
-    vectors = Vectors(*(result.each[name].T for name in Vectors._fields))
-    start, moves, sensors = (
-        Spreads(**{name: total[i] for name, total in result.summed.items()}) for i in range(3)
-    )
-    ones, states = jnp.ones_like(window.weights)[None], vectors.means - centre[:, None]
+    is_read = sum_last(lambda y: (~jnp.isnan(y)).astype(y.dtype), observations) > 0
+    weights = jnp.stack([window.start_weights, window.move_weights, window.weights * is_read], 1)
+    series = as_series(model, observations, controls)._replace(cuts=window.cuts)
+    result, _ = run_smoother(series, _REQUEST, weights)
+    return _Smoothed(result.each, controls, window.weights, weights, result.summed)
 
-    def regression(
-        w: Array, cov: Array, slopes: Array, extras: list[Array], spreads: tuple[Array, ...]
-    ) -> Regression | None:
+
+def _statistics(model: LDS, steps: _Smoothed, centre: Array, level: Array | int) -> Statistics:
+    start, moves, sensors = (Spreads(**entry(steps.summed, i)) for i in range(3))
+    at = slice(1, 1 + len(centre))
+
+    def products(chunk: _Smoothed, is_new: Array) -> tuple[Regression, ...]:
+        vectors = Vectors(*(columns(chunk.each[name]) for name in Vectors._fields))
+        weights, states = columns(chunk.weights) * is_new, vectors.means - centre[:, None]
+        controls = [] if chunk.controls is None else [columns(chunk.controls)]
+        return (
+            _products(weights[0], vectors.means - model.initial_mean[:, None]),
+            _products(weights[1], vectors.move_slopes, states, *controls),
+            _products(weights[2], vectors.sensor_slopes, states),
+        )
+
+    def noise(cov: Array, slopes: Regression, *spreads: Array) -> Regression | None:
+        """A noise has the mean `cov` times its slope."""
         if cov.ndim > 2:
             return None
         covs, curvatures, couplings = spreads
-        inputs, at = jnp.vstack([ones, states, *extras]), slice(1, 1 + len(centre))
         return Regression(
-            inner(inputs * w, inputs).at[at, at].add(covs),
-            cov @ inner(slopes * w, inputs).at[:, at].add(-couplings),
-            cov @ (inner(slopes * w, slopes) - curvatures) @ cov + w.sum() * cov,
+            slopes.inputs.at[at, at].add(covs),
+            cov @ slopes.cross.at[:, at].add(-couplings),
+            cov @ (slopes.squares - curvatures) @ cov + slopes.inputs[0, 0] * cov,
         )
 
-    errors = vectors.means - model.initial_mean[:, None]
-    terms = result.each["terms"] - level
+    first, moved, read = sum_chunks(products, steps._replace(summed=None), _CHUNK_STEPS)
+    terms = jnp.where(steps.step_weights > 0, steps.each["terms"] - level, 0)
     return Statistics(
-        Regression(
-            weights[0].sum().reshape(1, 1),
-            inner(errors, weights[0][None]),
-            inner(errors * weights[0], errors) + start.covs,
-        ),
-        jnp.where(window.weights > 0, window.weights * terms, 0).sum(),
-        regression(
-            weights[1],
-            model.transition_cov,
-            vectors.move_slopes,
-            [] if controls is None else [controls.T],
-            (moves.covs, moves.move_curvatures, moves.move_couplings),
-        ),
-        regression(
-            weights[2],
+        first.replace(squares=first.squares + start.covs),
+        (steps.step_weights * terms).sum(),
+        noise(model.transition_cov, moved, moves.covs, moves.move_curvatures, moves.move_couplings),
+        noise(
             model.emission_cov,
-            vectors.sensor_slopes,
-            [],
-            (sensors.covs, sensors.sensor_curvatures, sensors.sensor_couplings),
+            read,
+            sensors.covs,
+            sensors.sensor_curvatures,
+            sensors.sensor_couplings,
         ),
     )
+
+
+def _products(weights: Array, outputs: Array, *inputs: Array) -> Regression:
+    rows, size = jnp.vstack([outputs, jnp.ones_like(weights), *inputs]), len(outputs)
+    sums = inner(rows * weights, rows)
+    return Regression(sums[size:, size:], sums[:size, size:], sums[:size, :size])
