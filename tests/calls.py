@@ -101,7 +101,7 @@ def calls():
         lds.fit: (
             (key, trials),
             {"state_dim": 1, **em},
-            [*scalars[:4], (3, 1), (3, 3), (3,), *end],
+            [*scalars[:4], (3, 1), (3, 3), (1,), (3,), *end],
         ),
         nonlinear.filter: ((curved, y, u), {"method": "unscented"}, [*track, *beliefs]),
         nonlinear.smooth: ((curved, y, u), {}, track),

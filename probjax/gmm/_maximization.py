@@ -28,7 +28,7 @@ def covariance_type(model: GMM) -> str:
 
 
 def with_covariance(model: GMM, covariance: str) -> GMM:
-    """`model` with its covariances in the shape of the given type."""
+    """`model` with its covariances made into the given type."""
     spreads = variances(model)
     if covariance == "spherical":
         covs = model.covs if model.covs.ndim == 1 else spreads.mean(1)
@@ -36,6 +36,10 @@ def with_covariance(model: GMM, covariance: str) -> GMM:
         covs = spreads
     else:
         covs = model.covs if model.covs.ndim == 3 else _diagonal_matrices(spreads)
+    if covariance == "tied":
+        covs = jnp.broadcast_to(
+            covs[0] + jnp.tensordot(model.weights, covs - covs[0], 1), covs.shape
+        )
     return model.replace(covs=covs)
 
 

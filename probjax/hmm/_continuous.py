@@ -1,5 +1,6 @@
 """Gaussian emissions, and mixtures of them. `gmm` does the work."""
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,6 +15,7 @@ from probjax._numerics.drawing import draw_from_rows
 from probjax._numerics.extrapolation import LEAST_KEPT, keeps_spread
 from probjax._numerics.linalg import columns
 from probjax._numerics.mixing import mix
+from probjax._numerics.scan import map_chunks, sum_chunks
 from probjax.gmm import GMM, Statistics
 from probjax.gmm._expectation import moments
 from probjax.gmm._inference import draw_points
@@ -34,20 +36,26 @@ class _Components(NamedTuple):
         return self.evidence(rows).relative_logs()
 
     def evidence(self, rows: Array) -> Evidence:
-        def run(score: Scorer, _: int) -> Array:
-            return self._mixed(score(columns(rows)).log_densities)[1]
+        def run(score: Scorer, size: int) -> Array:
+            return map_chunks(
+                lambda x: self._mixed(score(columns(x)).log_densities)[1].T, rows, size
+            ).T
 
         return Evidence(with_scorer(self.model, 1.0, is_complete(rows), run, self.whiteners))
 
     def tally(self, rows: Array, weights: Float[Array, "K N"]) -> Statistics:
-        def run(score: Scorer, _: int) -> Statistics:
-            scores = score(columns(rows))
-            shares = self._mixed(scores.log_densities)[0] * weights[:, None]
+        def add_up(score: Scorer, chunk: tuple[Array, Array], is_new: Array) -> Statistics:
+            x = columns(chunk[0])
+            scores = score(x)
             if scores.gap_covs is not None:
                 # A step with nothing to learn from would only slow EM down.
-                shares *= ~jnp.isnan(columns(rows)).all(0)
-            sums = moments(self.model, scores, shares.reshape(-1, len(rows)))
-            return Statistics(*sums, jnp.zeros((), rows.dtype))
+                is_new &= ~jnp.isnan(x).all(0)
+            shares = self._mixed(scores.log_densities)[0] * (chunk[1].T * is_new)[:, None]
+            counts, sums, squares = moments(self.model, scores, shares.reshape(-1, x.shape[1]))
+            return Statistics(counts, sums, squares, jnp.zeros((), rows.dtype))
+
+        def run(score: Scorer, size: int) -> Statistics:
+            return sum_chunks(functools.partial(add_up, score), (rows, weights.T), size)
 
         return with_scorer(self.model, 1.0, is_complete(rows), run, self.whiteners)
 

@@ -113,9 +113,8 @@ def backward(series: Series, filtered: Pass, request: Request, weights: Array | 
         kept = Request(request.each & can_cancel, request.summed & can_cancel)
         results = redo(series, filtered.steps.means, kept, weights, ends, results)
     each, sums = results
-    return Hindsight(
-        each, {k: corrected(*v) for k, v in sums.items()}, *first.adjoint, first.growth
-    )
+    sums = {name: corrected(*running) for name, running in sums.items()}
+    return Hindsight(each, sums, first.adjoint.slope, first.adjoint.curvature, first.growth)
 
 
 def _has_settled(curvatures: Array) -> Array:

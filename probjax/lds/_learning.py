@@ -134,7 +134,7 @@ def fit(
 ) -> Fit[LDS]:
     """Learn a model from nothing: run `em` from a subspace estimate.
 
-    The model has an `emission_offset`, and a `control` if there are controls. One sequence says
+    The model has both offsets, and a `control` if there are controls. One sequence says
     nothing about `initial_cov`, so that is learned only from a batch. The options are as in `em`.
 
     >>> import jax

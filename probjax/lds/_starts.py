@@ -59,6 +59,8 @@ def subspace_start(
         symmetrize((1 + _RIDGE) * identity - transition @ transition.T),
         deviation[:, None] * emission,
         symmetrize(noise) * jnp.outer(deviation, deviation),
+        # With this offset free too, EM need not move the states' mean in small steps.
+        transition_offset=jnp.zeros(n, dtype),
         emission_offset=mean,
     )
 

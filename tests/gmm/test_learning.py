@@ -134,6 +134,13 @@ def test_em_stops_early_and_pads_its_history():
     assert fit.log_likelihood == pytest.approx(float(gmm.log_prob(fit.model, x).sum()), rel=1e-6)
 
 
+def test_a_start_with_free_covariances_is_tied_before_the_first_iteration():
+    x = load_iris().data
+    result = gmm.em(gmm.fit_labeled(x, load_iris().target, 3), x, covariance="tied")
+    assert (result.model.covs == result.model.covs[0]).all()
+    assert float(result.log_likelihood) == pytest.approx(-256.354, abs=2e-3)
+
+
 def test_fields_that_are_not_learned_stay_as_given():
     model, _, x = problem(size=1)
     learned = gmm.em(model, x, learn="covs").model

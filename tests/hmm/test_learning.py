@@ -116,6 +116,17 @@ def test_a_one_way_model_has_exact_counts_on_data_that_contradict_it(seed):
     np.testing.assert_allclose(hmm.e_step(model, y).transition, want, rtol=1e-3, atol=1e-30)
 
 
+def test_each_sequence_of_a_batch_starts_a_time_varying_transition_anew():
+    rng = np.random.default_rng(0)
+    model = random_hmm(rng, 2, "categorical").replace(transition=rng.dirichlet([1, 1], (19, 2)))
+    sequences = [hmm_sequence(rng, model, length, 0.1) for length in (7, 20, 1)]
+    batch, lengths = pj.pad(sequences)
+    stats = hmm.e_step(model, batch, lengths=lengths)
+    passes = [forward_backward(as_numpy(model), y) for y in sequences]
+    want = [sum(p[i] for p in passes) for i in (2, 3)]
+    assert_close((stats.transition, stats.log_likelihood), want, 1e-5)
+
+
 def test_only_the_named_fields_are_learned():
     rng = np.random.default_rng(0)
     model = random_hmm(rng, 2, "gaussian").replace(transition=rng.dirichlet([3, 3], (49, 2)))

@@ -21,6 +21,8 @@ _MIN_LANE_STEPS, _MIN_LANES, _MAX_LANES = 256, 8, 64
 # A block is long enough to hide its fixed costs, and small enough to stay in cache.
 _BLOCK_POINTS, _BLOCK_ENTRIES, _MIN_BLOCK_STEPS = 2048, 2**15, 16
 _MIN_BLOCKS, _MAX_ROUNDS = 4, 8
+# Two runs agree when their messages are within this many roundings.
+AGREEMENT_ROUNDINGS = 16
 
 
 class Steps(NamedTuple):

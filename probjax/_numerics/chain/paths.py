@@ -13,6 +13,7 @@ from probjax._core.batching import all_in_batch, select
 from probjax._numerics.chain.batching import run_batchable
 from probjax._numerics.chain.inference import run_filter
 from probjax._numerics.chain.lanes import (
+    AGREEMENT_ROUNDINGS,
     Lanes,
     Steps,
     flat_rows,
@@ -23,7 +24,6 @@ from probjax._numerics.chain.lanes import (
 from probjax._numerics.chain.problem import Chain, Evidence
 from probjax._numerics.linalg import fold, larger
 
-_AGREEMENT_ROUNDINGS = 16
 _FEW_STATES = 16
 
 
@@ -138,7 +138,5 @@ def _first_best(scores: Array) -> Array:
 
 
 def _agree(a: Array, b: Array) -> Array:
-    slack = (
-        _AGREEMENT_ROUNDINGS * jnp.finfo(a.dtype).eps * (1 + jnp.minimum(jnp.abs(a), jnp.abs(b)))
-    )
+    slack = AGREEMENT_ROUNDINGS * jnp.finfo(a.dtype).eps * (1 + jnp.minimum(jnp.abs(a), jnp.abs(b)))
     return (a == b) | (jnp.abs(a - b) <= slack)

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from probjax._core.batching import update_if
 from probjax._numerics.chain.lanes import (
+    AGREEMENT_ROUNDINGS,
     Lanes,
     Steps,
     flat_rows,
@@ -23,7 +24,6 @@ from probjax._numerics.chain.problem import Chain, Posterior
 from probjax._numerics.linalg import dot, fold, inner, larger
 from probjax._numerics.mixing import exp_of_non_positive
 
-_AGREEMENT_ROUNDINGS = 16
 _INLINE_STATES = 8
 
 
@@ -108,7 +108,7 @@ def _checked_forward(
         """Give every state, at every step, far more than underflow can have taken from it."""
         pushed, joined = _forward(chain, lanes, inputs, float(info.tiny / info.eps), False)
         change = jnp.abs(pushed.terms - forward.terms)
-        return joined & (change <= 8 * _AGREEMENT_ROUNDINGS * info.eps * inputs.weights).all()
+        return joined & (change <= 8 * AGREEMENT_ROUNDINGS * info.eps * inputs.weights).all()
 
     has_underflow = forward.least.min() < float(info.tiny) ** 0.5
     is_sound = joined & is_finite
@@ -165,6 +165,6 @@ def _flat(x: Array) -> Array:
 def _agree(a: Array, b: Array) -> Array:
     """Entry by entry, up to scale. Such a difference never grows along a chain."""
     a, b = a / fold(jnp.add, a), b / fold(jnp.add, b)
-    return ~(jnp.abs(a - b) > _AGREEMENT_ROUNDINGS * jnp.finfo(a.dtype).eps * a) & (
+    return ~(jnp.abs(a - b) > AGREEMENT_ROUNDINGS * jnp.finfo(a.dtype).eps * a) & (
         jnp.isnan(a) == jnp.isnan(b)
     )

@@ -114,7 +114,7 @@ def _transition_slope(chain: Chain, filtered: _Wide, laters: _Wide, weights: Arr
         return weight * _slope(*flat).reshape(pairs.size.shape)
 
     def total(chunk: Any, is_new: Array) -> Array:
-        return jax.vmap(slope)(*chunk[:-1], chunk[-1] * is_new).sum(0)
+        return jax.vmap(slope)([], chunk[1], chunk[2], chunk[3] * is_new).sum(0)
 
     steps = varying, filtered, jax.tree.map(lambda x: jnp.roll(x, -1, 0), laters), weights
     if varying:
