@@ -53,6 +53,9 @@ def smooth_scaled(chain: Chain, wanted: frozenset[str]) -> tuple[Posterior, Arra
     lanes = lanes_for(chain)
     inputs = lanes.inputs(chain)
     forward, is_sound = _checked_forward(chain, lanes, inputs, keep=True)
+    if jax.eval_shape(lambda source: source.evidence(chain.rows[:1]), chain.source).logs is None:
+        # Factors are looked up, and doing that again is quicker than storing them.
+        forward = forward._replace(likelihoods=None)
 
     def step(later: Array, inputs: Any) -> tuple[Array, Any]:
         """The message is the likelihood's slope in a step's prediction."""
@@ -62,6 +65,8 @@ def smooth_scaled(chain: Chain, wanted: frozenset[str]) -> tuple[Posterior, Arra
 
     def block(later: Array, inputs: tuple[Steps, _Forward, Array]) -> tuple[Array, Any]:
         steps, (predicted, likelihoods, normalizers, *_), starts = inputs
+        if likelihoods is None:
+            likelihoods, _ = _likelihoods(chain, steps)
         inverses = lax.optimization_barrier(1 / normalizers)
         xs = steps.transition, likelihoods, inverses, steps.cuts
         later, (futures, slopes) = walk(step, later, xs, reverse=True)
@@ -130,11 +135,7 @@ def _forward(
         return (following, -larger(-least, -jnp.where(cut, 1, moved))), (predicted, normalizer)
 
     def block(predicted: Array, steps: Steps) -> tuple[Array, _Forward]:
-        logs, factors = chain.source.evidence(flat_rows(steps)).only_where(steps.weights > 0)
-        shifts, likelihoods = 0, factors
-        if logs is not None:
-            shifts = lax.optimization_barrier(fold(larger, logs))
-            likelihoods = exp_of_non_positive(logs - shifts)
+        likelihoods, shifts = _likelihoods(chain, steps)
         xs = steps.transition, likelihoods, steps.cuts
         (last, least), (predicted, normalizers) = walk(
             step, (predicted, jnp.ones_like(predicted)), xs
@@ -145,6 +146,15 @@ def _forward(
 
     start = jnp.where(jnp.arange(lanes.lanes) == 0, initial, 1 / len(initial))
     return sweep(block, start, inputs, _agree)
+
+
+def _likelihoods(chain: Chain, steps: Steps) -> tuple[Array, Array | int]:
+    """A block's likelihoods, each step's at most 1, and the logarithm of what was divided out."""
+    logs, factors = chain.source.evidence(flat_rows(steps)).only_where(steps.weights > 0)
+    if logs is None:
+        return lax.optimization_barrier(jnp.asarray(factors)), 0
+    shifts = lax.optimization_barrier(fold(larger, logs))
+    return exp_of_non_positive(logs - shifts), shifts
 
 
 def _or(transition: Array | None, chain: Chain) -> Array:
