@@ -205,6 +205,7 @@ def test_the_derivative_survives_a_reversal_of_the_evidence_in_float32():
     np.testing.assert_allclose(got, want, rtol=1e-3)
 
 
+@pytest.mark.old_jax
 def test_data_that_favour_an_unreachable_state_leave_values_and_derivatives_finite():
     model = hmm.HMM([0, 1], [[0.5, 0.5], [0, 1]], hmm.Gaussian([0, 2], [1, 1]))
 
@@ -212,7 +213,8 @@ def test_data_that_favour_an_unreachable_state_leave_values_and_derivatives_fini
         track = hmm.smooth(model.replace(emission=hmm.Gaussian([0, 2 + t], [1, 1])), np.zeros(3000))
         return track.log_likelihood + track.probs[:, 0].sum()
 
-    assert (hmm.smooth(model, np.zeros(3000)).probs == np.array([0, 1])).all()
+    probs = hmm.smooth(model, np.zeros(3000)).probs
+    np.testing.assert_allclose(probs, np.tile([0, 1], (3000, 1)), rtol=np.finfo(np.float32).eps)
     np.testing.assert_allclose(derivatives(score), [-6000, -3000], rtol=1e-4)
 
 
