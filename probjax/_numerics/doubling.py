@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from probjax._numerics.linalg import diagonal, matmul
+from probjax._numerics.linalg import diagonal, matmul, sandwich
 
 
 class Transition(NamedTuple):
@@ -34,7 +34,7 @@ def doubled(transition: Transition, noise: Float[Array, "n n"]) -> tuple[Transit
     rest = (ones[:, None] + ones) * rest + matmul(rest, rest)
     persists = is_near_one(ones + diagonal(rest))
     squared = Transition(persists, rest + jnp.diag(ones - persists))
-    return squared, noise + matmul(matmul(matrix, noise), matrix.T)
+    return squared, noise + sandwich(matrix, noise)
 
 
 def solve_lyapunov(transition: Transition, noise: Float[Array, "n n"]) -> Float[Array, "n n"]:

@@ -18,11 +18,10 @@ from probjax._core.batching import select
 from probjax._numerics.compensated import accurate_reduce, accurate_sum, exact_products
 from probjax._numerics.doubling import Transition, is_near_one, solve_lyapunov
 from probjax._numerics.fixed_point import fixed_point, known_value
-from probjax._numerics.linalg import diagonal, gram, smallest_variance, symmetrize
-from probjax._numerics.roots import orthogonalize, psd_root
+from probjax._numerics.linalg import diagonal, gram, symmetrize
+from probjax._numerics.roots import psd_root
+from probjax._numerics.sensing import Sensors, condition
 
-# A sensor says nothing new once its innovation is down to this many roundings.
-_REDUNDANT_ROUNDINGS = 16
 # The first gain need only be stable, and the filter it is taken from looks 2^this steps back.
 _START_DOUBLINGS = 12
 
@@ -145,15 +144,9 @@ def _whiten(P: Array, H: Array, noise_root: Array) -> tuple[Array, Array]:
 
     The map has a row of zeros for each sensor that says nothing new.
     """
-    (m, n), root = H.shape, psd_root(P)
-    noise = jnp.pad(jnp.vstack([noise_root, jnp.eye(m, dtype=P.dtype)]), ((0, 0), (0, n)))
-    joint = jnp.vstack([jnp.hstack([root @ H.T, root]), noise])
-    sizes = H**2 @ (root**2).sum(0) + (noise_root**2).sum(0)
-    floors = (_REDUNDANT_ROUNDINGS * jnp.finfo(P.dtype).eps) ** 2 * sizes
-    floors = jnp.maximum(floors, smallest_variance(P.dtype))
-    pivots, rest, _, variances = orthogonalize(joint, floors, n + m, hot=False)
-    whitener = (pivots[n + m :] * jnp.where(variances > 0, lax.rsqrt(variances), 0)).T
-    return whitener, symmetrize(gram(rest[: n + m]))
+    every = jnp.ones(len(H), bool)
+    root, gain = condition(psd_root(P), Sensors(H, noise_root, exact=every), every, hot=False)
+    return gain.whitener(), symmetrize(gram(root))
 
 
 def _update(P: Array, problem: _Linearized) -> tuple[Array, Array]:

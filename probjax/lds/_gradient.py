@@ -48,17 +48,19 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
         *vectors, spread = _GRADIENTS[name]
         each |= set(vectors)
         (summed if moving[name].ndim == 2 else each).add(spread)
-    if moving.keys() & {"mean", "cov"}:
+    prior_moves = bool(moving.keys() & {"mean", "cov"})
+    if prior_moves:
         each, summed = each | {"means"}, summed | {"covs"}
     ones = jnp.ones_like(series.readings[:, 0])
     weights = jnp.stack([ones, ones * (jnp.arange(len(ones)) == 0)], axis=1)
     result, total = run_smoother(series, Request(frozenset(each), frozenset(summed)), weights)
+    of_prior = _prior_gradients(series, result) if prior_moves else {}
 
     def gradient(name: str) -> Array:
         if name in _SHIFTS:
             return result.each[_SHIFTS[name]] * (-1 if name == "readings" else 1)
-        if name in ("mean", "cov"):
-            return _prior_gradients(series, result)[name]
+        if name in of_prior:
+            return of_prior[name]
         left, right, spread = _GRADIENTS[name]
         left, right, share = result.each[left], result.each[right], 0.5 if left == right else 1
         if spread in summed:

@@ -14,17 +14,9 @@ from probjax._numerics.gaussian import log_density
 from probjax._numerics.linalg import gram, matmul, matvec, repeated, unless_zero
 from probjax._numerics.roots import psd_root
 from probjax._numerics.scan import Blocks, block_length, scan_blocks, scan_some, split_varying
+from probjax._numerics.sensing import Gain, Sensors, condition, prepare_sensors
 from probjax.lds._series import Series
-from probjax.lds._step import (
-    Gain,
-    Mean,
-    Sensors,
-    condition,
-    condition_mean,
-    prepare_sensors,
-    propagate,
-    propagate_mean,
-)
+from probjax.lds._step import Mean, condition_mean, propagate, propagate_mean
 
 T = TypeVar("T")
 
@@ -231,7 +223,7 @@ def collect_steps(
     wanted: tuple[str, ...], means: Array, roots: Array, gains: Gain, parts: Array, terms: Array
 ) -> Steps:
     scales = unless_zero(lax.rsqrt, gains.variances)
-    whitener = gains.unmix * scales[..., None]
+    whitener = gains.whitener()
     scores = matvec(whitener.mT, parts * scales)
     matrices = {
         "covs": gram(roots),

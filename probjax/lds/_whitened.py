@@ -16,10 +16,10 @@ from jaxtyping import Float
 
 from probjax._numerics.linalg import gram, matmul, matvec
 from probjax._numerics.roots import psd_root, split_root, triangular_root
+from probjax._numerics.sensing import Gain, condition
 from probjax.lds._adjoint import Spreads, sensor_coupling
 from probjax.lds._recursion import Matrices, restart_if
 from probjax.lds._series import Series
-from probjax.lds._step import Gain, condition
 
 
 class Prediction(NamedTuple):

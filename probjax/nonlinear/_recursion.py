@@ -14,6 +14,7 @@ from probjax._numerics.compensated import add_small
 from probjax._numerics.linalg import gram, matvec
 from probjax._numerics.roots import triangular_root
 from probjax._numerics.scan import scan
+from probjax._numerics.sensing import Sensors, condition
 from probjax.lds._recursion import (
     DIFFERENTIABLE,
     Steps,
@@ -22,14 +23,7 @@ from probjax.lds._recursion import (
     split_matrices,
 )
 from probjax.lds._series import Series
-from probjax.lds._step import (
-    Mean,
-    Sensors,
-    condition,
-    condition_mean,
-    propagate,
-    propagate_mean,
-)
+from probjax.lds._step import Mean, condition_mean, propagate, propagate_mean
 from probjax.nonlinear._angles import Angles, wrap
 from probjax.nonlinear._linearize import METHODS, Affine, exact
 from probjax.nonlinear._model import Functions, evaluate
