@@ -88,8 +88,7 @@ def _check_non_negative(name: str, value: Array, _: Arguments) -> Array:
     return value
 
 
-def _convert_tolerance(name: str, value: Any) -> Any:
-    # A literal 0 is compiled in: it fixes the number of steps, which EM's derivative can use.
+def _convert_unless_zero(name: str, value: Any) -> Any:
     is_zero = isinstance(value, int | float | np.generic) and value == 0
     return Static(0) if is_zero else as_floats(name, value)
 
@@ -102,11 +101,13 @@ def _convert_key(name: str, value: Any) -> Any:
 
 
 NON_NEGATIVE = Argument(as_floats, _check_non_negative)
+# A literal 0 is compiled in, as the Python number: what it turns off then costs nothing.
+ZERO_OR_POSITIVE = Argument(_convert_unless_zero, _check_non_negative)
 
 # These names mean the same in every kernel.
 STANDARD = {
     "key": Argument(_convert_key),
-    "tol": Argument(_convert_tolerance, _check_non_negative),
+    "tol": ZERO_OR_POSITIVE,
     "max_iters": count(0),
     "progress": Argument(lambda _, value: Static(bool(value))),
 }

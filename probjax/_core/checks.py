@@ -42,11 +42,13 @@ def require(
     holds: Callable[..., Array],
     *arrays: Any,
     quick: Callable[..., Array] | None = None,
+    explain: Callable[..., str] | None = None,
 ) -> None:
     """Demand that `holds(*arrays)` is true everywhere.
 
     `holds` is a module-level function, so that its compilation is cached. On large arrays it is
     skipped if `quick(*arrays)`, a cheaper condition that implies it, is true.
+    The error shows the first array's entry at fault, or else `explain(*index)`.
     """
     verdicts = _verdicts.get()
     if verdicts is not None:
@@ -60,6 +62,8 @@ def require(
             passed = np.asarray(jax.jit(holds)(*arrays))
         if not passed.all():
             index = tuple(int(i) for i in np.unravel_index(passed.argmin(), passed.shape))
+            if explain is not None:
+                raise ValueError(f"{name} must {demand}, but {explain(*index)}")
             entry = np.asarray(arrays[0])[index]
             text = " ".join(np.array2string(np.asarray(entry), threshold=9, precision=6).split())
             raise ValueError(f"{name} must {demand}, but {name}{list(index) or ''} is {text}")

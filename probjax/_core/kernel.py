@@ -21,7 +21,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _FINE, _UNCONVERGED, _INVALID = range(3)
-_convergence: contextvars.ContextVar[list[Array]] = contextvars.ContextVar("convergence")
+_convergence: contextvars.ContextVar[list[tuple]] = contextvars.ContextVar("convergence")
 
 
 class ConvergenceWarning(RuntimeWarning):
@@ -39,9 +39,12 @@ def full_precision(function: Callable[P, R]) -> Callable[P, R]:
     return wrapper
 
 
-def warn_unless(converged: Array) -> None:
-    """Have the kernel that is being traced warn, on a plain call, if `converged` is false."""
-    _convergence.get().append(converged)
+def warn_unless(converged: Array, cause: str = "", *numbers: Array) -> None:
+    """Have the kernel that is being traced warn, on a plain call, if `converged` is false.
+
+    A `cause`, formatted with `numbers`, takes the place of the kernel's advice.
+    """
+    _convergence.get().append((converged, Static(cause), numbers))
 
 
 def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -69,7 +72,7 @@ def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]],
 
         @jax.jit
         @full_precision
-        def compiled(values: list[Any]) -> tuple[R, Array]:
+        def compiled(values: list[Any]) -> tuple[R, Array, list[tuple]]:
             verdicts, convergence = [], []
             arguments = check(_in_one_precision(values), verdicts)
             token = _convergence.set(convergence)
@@ -77,11 +80,11 @@ def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]],
                 result = body(**arguments)  # pyright: ignore
             finally:
                 _convergence.reset(token)
-            valid, converged = (
-                jnp.all(jnp.array(flags, bool)) for flags in (verdicts, convergence)
-            )
+            valid = jnp.all(jnp.array(verdicts, bool))
+            converged = jnp.all(jnp.array([report[0] for report in convergence], bool))
             status = jnp.where(valid, jnp.where(converged, _FINE, _UNCONVERGED), _INVALID)
-            return spoil_unless(valid, result), status
+            causes = [report for report in convergence if report[1].value]
+            return spoil_unless(valid, result), status, causes
 
         @functools.wraps(body)
         def public(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -92,13 +95,14 @@ def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]],
                 optional = defaults[name] is None
                 value = kind.infer(given) if optional and value is None else value
                 values.append(None if optional and value is None else kind.convert(name, value))
-            result, status = compiled(values)
+            result, status, causes = compiled(values)
             status = None if is_traced(status) else np.asarray(status)
             if status is None or status == _INVALID:
                 with jax.ensure_compile_time_eval():
                     check(_in_one_precision(values), None)
             elif status == _UNCONVERGED:
-                message = f"{body.__name__} did not converge: {advice}"
+                found = (text.value.format(*numbers) for fine, text, numbers in causes if not fine)
+                message = f"{body.__name__} did not converge: {next(found, advice)}"
                 warnings.warn(message, ConvergenceWarning, stacklevel=2)
             return result
 

@@ -13,6 +13,8 @@ from probjax._core.kernel import full_precision
 T = TypeVar("T")
 Linear = Callable[[Array], Array]
 
+_FIRST_ROUND = 16
+
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def fixed_point(
@@ -58,19 +60,62 @@ def _(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
 
 def sum_series(apply: Linear, b: Array, max_terms: int | Array, rtol: Any) -> tuple[Array, Array]:
     """b + apply(b) + apply(apply(b)) + ..., and whether the terms fell to `rtol` of the first."""
+    total, _, converged = _partial_sum(apply, b, max_terms, rtol * jnp.abs(b).max())
+    return total, converged
+
+
+def sum_tapered(apply: Linear, b: Array, max_terms: int, rtol: Any) -> tuple[Array, Array]:
+    """Like `sum_series`, but the terms may also go round in circles instead of falling.
+
+    Each round adds n terms in full and n with falling weights, and starts again from what they
+    leave. That cancels any period up to about n, so n doubles whenever a round gains little.
+    """
     small = rtol * jnp.abs(b).max()
+
+    def add_round(state: Any) -> Any:
+        total, rest, _, n, num_terms = state
+        head, last, converged = _partial_sum(apply, rest, n, small)
+
+        def add_term(k: Array, sums: Any) -> Any:
+            tail, terms, term = sums
+            term = apply(term)
+            return tail + (n - 1 - k) / n * term, terms + term, term
+
+        zeros = jnp.zeros_like(b)
+        tail, terms, _ = lax.fori_loop(
+            0, jnp.where(converged, 0, n), add_term, (zeros, zeros, last)
+        )
+        size = jnp.abs(terms).max() / n
+        longer = jnp.where(size > jnp.abs(rest).max() / 8, 2 * n, n)
+        return total + (head + tail), terms / n, size, longer, num_terms + 2 * n
+
+    total, _, size, _, _ = lax.while_loop(
+        lambda state: (state[2] > small) & (state[4] < max_terms),
+        add_round,
+        (jnp.zeros_like(b), b, jnp.abs(b).max(), _FIRST_ROUND, 0),
+    )
+    return total, size <= small
+
+
+def _partial_sum(apply: Linear, b: Array, max_terms: Any, small: Array) -> tuple[Array, ...]:
+    """The sum so far, its last term, and whether that is `small`."""
 
     def add_term(state: Any) -> Any:
         total, term, _, num_terms = state
         term = apply(term)
         return total + term, term, jnp.abs(term).max(), num_terms + 1
 
-    total, _, size, _ = lax.while_loop(
+    total, term, size, _ = lax.while_loop(
         lambda state: (state[2] > small) & (state[3] < max_terms),
         add_term,
         (b, b, jnp.abs(b).max(), 0),
     )
-    return total, size <= small
+    return total, term, size <= small
+
+
+def transposed(function: Linear) -> Linear:
+    """The transpose of a linear map from vectors to vectors of the same size."""
+    return lambda x: jax.linear_transpose(function, x)(x)[0]
 
 
 def solve_contraction(apply: Linear, b: Array, max_terms: int) -> Array:

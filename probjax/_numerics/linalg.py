@@ -65,8 +65,8 @@ def sum_last(function: Callable[..., Any], *arrays: Array) -> Array:
     return _reduce_last(jnp.add, function, arrays)
 
 
-def min_last(array: Array) -> Array:
-    return _reduce_last(jnp.minimum, lambda x: x, (array,))
+def min_last(function: Callable[..., Any], *arrays: Array) -> Array:
+    return _reduce_last(jnp.minimum, function, arrays)
 
 
 def _reduce_last(combine: Any, function: Callable[..., Array], arrays: Any) -> Array:

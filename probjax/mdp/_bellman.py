@@ -1,137 +1,168 @@
-"""The Bellman backup, on dense and sparse models alike.
+"""The Bellman backup: nature picks a successor for each action, then the agent an action.
 
-Tables over actions and states are [A, S] here, so that operations run along the states.
+Nature draws at random, or picks the worst or the best. The agent takes the best action, or a
+soft maximum, or follows a given policy. With both choices fixed, the backup is linear.
 """
 
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from probjax._numerics.linalg import dot, sum_last
+from probjax._core.arguments import Static
+from probjax._numerics.linalg import unless_zero
+from probjax.mdp._dynamics import Dynamics, is_chosen, is_sure, pick, pick_rows
 from probjax.mdp._model import MDP, Sparse, allowed_actions, probabilities
 
-T = TypeVar("T")
+# Actions [S], or their probabilities [A, S].
+Policy = Int[Array, " S"] | Float[Array, "A S"]
+# For each state and action, the place of nature's choice among the successors.
+Replies = Int[Array, "S A"]
 
-
-class Dynamics(NamedTuple):
-    """Where actions lead.
-
-    Attributes:
-        probs: as given, so that a large model is never copied.
-        successors: the next states, or None if dense.
-        scales: the factors that make each row sum to 1; 0 for a forbidden action.
-    """
-
-    probs: Float[Array, "S A B"]
-    successors: Int[Array, "S A B"] | None
-    scales: Float[Array, "A S"]
-
-    def at_successors(self, values: Float[Array, " S"]) -> Array:
-        return values if self.successors is None else _take(values, self.successors)
-
-    def average(self, terms: Float[Array, "S A B"]) -> Float[Array, "A S"]:
-        """The expectation of a quantity per successor."""
-        return sum_last(jnp.multiply, self.probs, terms).T * self.scales
-
-    def expect(self, values: Float[Array, " S"]) -> Float[Array, "A S"]:
-        """The expectation of `values` at the next state."""
-        if self.successors is None:
-            sums = dot(self.probs.reshape(-1, len(values)), values).reshape(len(values), -1)
-        else:
-            sums = sum_last(lambda p, s: p * _take(values, s), self.probs, self.successors)
-        return sums.T * self.scales
-
-    def under(self, policy: Int[Array, " S"]) -> "Dynamics":
-        """The Markov chain of `policy`, as dynamics with one action."""
-        probs, successors = pick_rows((self.probs, self.successors), policy)
-        return Dynamics(probs, successors, pick(self.scales, policy)[None])
-
-    def staying(self) -> Bool[Array, "A S"]:
-        """Whether an action is sure to leave the state as it is."""
-        states = jnp.arange(len(self.probs), dtype=jnp.int32)
-        if self.successors is None:
-            chances = self.probs[states, :, states]
-        else:
-            origins = jnp.broadcast_to(states[:, None, None], self.probs.shape)
-            chances = sum_last(lambda p, s, o: p * (s == o), self.probs, self.successors, origins)
-        return chances.T * self.scales >= 1 - jnp.finfo(chances.dtype).eps
+_SIDES = {"expected": 0, "worst": -1, "best": 1}
 
 
 class Problem(NamedTuple):
-    """A checked MDP, ready for backups.
+    """A checked MDP and its criterion, ready for backups.
 
     Attributes:
-        rewards: the expected rewards, -inf where forbidden.
-        payments: the rewards per successor, if they were given so, with 0 for -inf.
+        rewards: -inf where forbidden. Otherwise the expected rewards or, if nature chooses,
+            what an action earns besides `payments`.
+        payments: the rewards per successor, with 0 for -inf, if they were given so or nature
+            chooses.
+        side: -1 if nature picks the worst successor, 1 the best, and 0 if it draws one.
+        temperature: of the soft maximum, if the agent takes that; it may be 0.
+        weights: the probabilities of the actions, if they are given.
     """
 
     dynamics: Dynamics
     rewards: Float[Array, "A S"]
     payments: Float[Array, "S A B"] | None
     discount: Float[Array, ""]
+    side: Static = Static(0)
+    temperature: Float[Array, "#S"] | None = None
+    weights: Float[Array, "A S"] | None = None
 
-    def under(self, policy: Int[Array, " S"]) -> "Problem":
-        rewards, payments = pick(self.rewards, policy)[None], pick_rows(self.payments, policy)
-        return Problem(self.dynamics.under(policy), rewards, payments, self.discount)
+    @property
+    def is_game(self) -> bool:
+        return self.side.value != 0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is the textbook's problem: the best action for the expected outcome."""
+        return not self.is_game and self.temperature is None and self.weights is None
+
+    def future(self, values: Float[Array, " S"]) -> Float[Array, "A S"]:
+        """What each action is worth beyond `rewards`."""
+        if self.payments is None or not self.is_game:
+            return self.discount * self.dynamics.expect(values)
+        return self.extreme(lambda v, paid: paid + self.discount * v, values, self.payments)
+
+    def extreme(self, function: Callable, values: Array, *others: Array) -> Float[Array, "A S"]:
+        """Like `Dynamics.average`, but for nature's choice; 0 for a forbidden action."""
+        sign = -self.side.value
+        least = self.dynamics.least(lambda *args: sign * function(*args), values, *others)
+        return jnp.where(self.dynamics.scales > 0, sign * least, 0)
 
     def backup(self, values: Float[Array, " S"]) -> Float[Array, "A S"]:
-        """Q(s, a) = R(s, a) + discount * sum over s' of P(s' | s, a) V(s')"""
-        return self.rewards + self.discount * self.dynamics.expect(values)
+        """Q(s, a) = R(s, a) + discount * the expected, worst or best V(s')"""
+        return self.rewards + self.future(values)
+
+    def worth(self, q_values: Float[Array, "A S"]) -> Float[Array, " S"]:
+        """The value of each state, given those of its actions."""
+        if self.weights is not None:
+            return (self.weights * jnp.where(q_values == -jnp.inf, 0, q_values)).sum(0)
+        if self.temperature is None:
+            return q_values.max(0)
+        best, logits = _logits(q_values, self.temperature)
+        return best + self.temperature * jnp.log(jnp.exp(logits).sum(0))
+
+    def choose(self, q_values: Float[Array, "A S"], actions: Int[Array, " S"]) -> Policy:
+        """The policy that attains `worth`, given actions that attain the maximum."""
+        if self.temperature is not None:
+            return jnp.exp(log_policy(q_values, actions, self.temperature))
+        return actions if self.weights is None else self.weights
+
+    def following(self, policy: Policy) -> "Problem":
+        """The problem in which the agent has no choice. Entropy becomes a reward."""
+        if policy.ndim == 1:
+            rewards, payments = pick(self.rewards, policy)[None], pick_rows(self.payments, policy)
+            return Problem(self.dynamics.under(policy), rewards, payments, self.discount, self.side)
+        rewards = self.rewards
+        if self.temperature is not None:
+            rewards -= self.temperature * unless_zero(jnp.log, policy)
+        return self._replace(rewards=rewards, temperature=None, weights=policy)
+
+    def against(self, replies: Replies | None) -> "Problem":
+        """The problem in which nature has no choice, as it has none if `replies` is None."""
+        if replies is None:
+            return self
+
+        def chosen(array: Array) -> Array:
+            return jnp.take_along_axis(array, replies[..., None], 2, mode="promise_in_bounds")
+
+        _, successors, scales = self.dynamics
+        payments = chosen(self.payments)
+        successors = replies[..., None] if successors is None else chosen(successors)
+        dynamics = Dynamics(jnp.ones_like(payments), successors, jnp.sign(scales))
+        rewards = self.rewards + payments[..., 0].T
+        return self._replace(dynamics=dynamics, rewards=rewards, payments=None, side=Static(0))
+
+    def markov_chain(self) -> Dynamics:
+        """The dynamics when neither the agent nor nature has a choice."""
+        return self.dynamics if self.weights is None else self.dynamics.mixed(self.weights)
+
+    def merged(self) -> "Problem":
+        """A problem without choices, as one with a single action."""
+        if self.weights is None:
+            return self
+        dynamics = self.dynamics._replace(scales=self.dynamics.scales * self.weights).merged()
+        return Problem(dynamics, self.worth(self.rewards)[None], None, self.discount)
 
     def stakes(self) -> Float[Array, "A S"]:
         """The expected size of the reward, whatever its sign; 0 for a forbidden action."""
         paid = self.payments
-        sizes = jnp.abs(self.rewards) if paid is None else self.dynamics.average(jnp.abs(paid))
+        sizes = jnp.abs(self.rewards) if paid is None else self.dynamics.mean(jnp.abs(paid))
         return jnp.where(self.rewards == -jnp.inf, 0, sizes)
 
     def terminal(self) -> Bool[Array, " S"]:
         """The states in which nothing happens ever again."""
-        idle = self.dynamics.staying() & (self.rewards == 0)
-        return (idle | (self.rewards == -jnp.inf)).all(0)
+        unpaid = (self.stakes() if self.is_game else self.rewards) == 0
+        return ((is_sure(self.dynamics.staying()) & unpaid) | (self.rewards == -jnp.inf)).all(0)
 
 
-def prepare(model: MDP) -> Problem:
+def prepare(model: MDP, outcome: str = "expected", temperature: Array | float = 0) -> Problem:
+    """A `temperature` that is a Python number is the literal 0."""
     probs, rewards = probabilities(model), model.rewards
     allowed = allowed_actions(probs, rewards).T
-    # Rows are rid of rounding, but differentiated as given.
-    scales = jnp.where(allowed, 1 / sum_last(lax.stop_gradient, probs).T, 0)
     successors = model.transitions.next_states if isinstance(model.transitions, Sparse) else None
-    dynamics = Dynamics(probs, successors, scales)
-    if rewards.ndim == 2:
-        return Problem(dynamics, rewards.T, None, model.discount)
-    payments = jnp.where(rewards == -jnp.inf, 0, rewards)
-    expected = jnp.where(allowed, dynamics.average(payments), -jnp.inf)
-    return Problem(dynamics, expected, payments, model.discount)
+    dynamics = Dynamics.of(probs, successors, allowed)
+    payments = jnp.broadcast_to(jnp.where(rewards == -jnp.inf, 0, rewards), probs.shape)
+    if outcome != "expected":
+        rewards = jnp.where(allowed, jnp.zeros_like(dynamics.scales), -jnp.inf)
+    elif rewards.shape[2] > 1:
+        rewards = jnp.where(allowed, dynamics.mean(payments), -jnp.inf)
+    else:
+        rewards, payments = rewards[..., 0].T, None
+    soft = temperature if isinstance(temperature, Array) else None
+    return Problem(dynamics, rewards, payments, model.discount, Static(_SIDES[outcome]), soft)
 
 
-def pick(table: Float[Array, "A S"], policy: Int[Array, " S"]) -> Float[Array, " S"]:
-    """The entry of each state's action."""
-    states = jnp.arange(len(policy), dtype=policy.dtype)
-    return _take(table.reshape(-1), policy * len(policy) + states)
+def log_policy(
+    q_values: Float[Array, "A S"], actions: Int[Array, " S"], temperature: Array
+) -> Float[Array, "A S"]:
+    """The soft policy's log probabilities. At temperature 0 it takes `actions`."""
+    logits = _logits(q_values, temperature)[1]
+    soft = logits - jnp.log(jnp.exp(logits).sum(0))
+    return jnp.where(temperature > 0, soft, jnp.where(is_chosen(soft, actions), 0, -jnp.inf))
 
 
-def pick_rows(arrays: T, policy: Int[Array, " S"]) -> T:
-    """Cut each array [S, A, ...] in a pytree down to [S, 1, ...], for each state's action."""
-
-    def rows(array: Array) -> Array:
-        indices = jnp.arange(len(policy), dtype=policy.dtype) * array.shape[1] + policy
-        return _take(array.reshape(-1, *array.shape[2:]), indices)[:, None]
-
-    return jax.tree.map(rows, arrays)
-
-
-def greedy(
-    q_values: Float[Array, "A S"], first: Array | int = 0
-) -> tuple[Float[Array, " S"], Int[Array, " S"]]:
-    """The best value in each state, and its action. Ties go to the next from `first` on."""
-    best, size = q_values.max(0), len(q_values)
-    ranks = (jnp.arange(size, dtype=jnp.int32)[:, None] - first) % size
-    return best, (jnp.where(q_values == best, ranks, size - 1).min(0) + first) % size
-
-
-def _take(array: Array, indices: Array) -> Array:
-    # XLA clamps indices itself, and a bad one has spoiled the result already.
-    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def _logits(q_values: Float[Array, "A S"], temperature: Array) -> tuple[Array, Array]:
+    """The best value, and (q_values - best) / temperature with no NaN in its derivatives."""
+    best = lax.stop_gradient(q_values.max(0))
+    scale = jnp.where(temperature > 0, temperature, 1)
+    # Beyond this the quotient, or its derivative in the temperature, could overflow.
+    possible = q_values - best > -scale * float(jnp.finfo(best.dtype).max) ** 0.5
+    return best, jnp.where(possible, jnp.where(possible, q_values - best, 0) / scale, -jnp.inf)

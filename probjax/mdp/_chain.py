@@ -1,25 +1,24 @@
-"""The linear system x = b + discount * P x of one policy, by sweeps or by factorisation.
+"""The linear system x = b + discount * P x of one policy: by sweeps, factorisation or doubling.
 
 Near discount 1 the solution is a large common level plus small differences. Unless the chain
 can end, the level is taken out, which leaves a system that is as easy as the chain mixes fast.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from probjax._core.batching import update_if
-from probjax._numerics.fixed_point import Linear, sum_series
-from probjax.mdp._bellman import Dynamics
+from probjax._numerics.fixed_point import Linear, sum_series, transposed
+from probjax.mdp._dynamics import Dynamics, is_sure, take
 
 # Beyond this a sparse model never becomes a matrix.
 _MAX_FACTORED_SPARSE = 1024
 # An LU factorisation of S states takes about as long as S^3 / this many successors in sweeps.
 _LU_SPEED = 100
+_MAX_DOUBLINGS = 60
 MAX_SWEEPS = 2**20
 
 
@@ -35,8 +34,12 @@ class Chain(NamedTuple):
     discounts: Float[Array, " S"]
     levelled: Bool[Array, ""]
 
+    @property
+    def is_deterministic(self) -> bool:
+        return self.dynamics.successors is not None and self.dynamics.probs.shape[1:] == (1, 1)
+
     def look_ahead(self, x: Array) -> Array:
-        return self.discounts * self.dynamics.expect(x)[0]
+        return self.discounts * self.dynamics.expect(x).sum(0)
 
     def sweep(self, x: Array) -> Array:
         ahead = self.look_ahead(x)
@@ -47,29 +50,24 @@ class Chain(NamedTuple):
 
     def matrix(self) -> Float[Array, "S S"]:
         """The matrix of x - sweep(x)."""
-        probs, successors, scales = self.dynamics
-        identity = jnp.eye(scales.shape[1], dtype=probs.dtype)
-        if successors is None:
-            rows = probs[:, 0]
-        else:
-            states = jnp.arange(len(identity))
-            rows = jnp.zeros_like(identity).at[states[:, None], successors[:, 0]].add(probs[:, 0])
-        rows *= (self.discounts * scales[0])[:, None]
-        return identity - rows + self.level(rows)
+        rows = self.discounts[:, None] * self.dynamics.matrix()
+        return jnp.eye(len(rows), dtype=rows.dtype) - rows + self.level(rows)
 
 
 def sweeps_per_factorization(dynamics: Dynamics) -> int | None:
     """How many sweeps cost as much as an LU factorisation, or None if there can be none."""
-    size = dynamics.scales.shape[1]
+    size = len(dynamics.probs)
     if dynamics.successors is not None and size > _MAX_FACTORED_SPARSE:
         return None
-    return 20 + size**2 // (_LU_SPEED * dynamics.probs.shape[2])
+    return 20 + size**3 // (_LU_SPEED * dynamics.probs.size)
 
 
 def solve_differences(
     chain: Chain, b: Array, max_sweeps: Array | int, rtol: Array | float, may_factor: Array | bool
 ) -> Array:
     """Approximate the x with x = b + chain.sweep(x), factorising if sweeps prove slow."""
+    if chain.is_deterministic:
+        return _sum_paths(chain, b, backward=False)
     x, converged = sum_series(chain.sweep, b, max_sweeps, rtol)
     if sweeps_per_factorization(chain.dynamics) is None:
         return x
@@ -82,29 +80,58 @@ def solve_differences(
     return update_if(~converged & may_factor, factor, x)
 
 
-def solve_exactly(chain: Chain, b: Array) -> Array:
-    """The x with x = b + chain.look_ahead(x), differentiable in every mode."""
-    budget = sweeps_per_factorization(chain.dynamics)
+def solve_exactly(dynamics: Dynamics, discounts: Float[Array, " S"], b: Array) -> Array:
+    """The x with x = b + discounts * P x, differentiable in every mode."""
+    whole = Chain(dynamics, discounts, jnp.array(False))
+    # A state that is never left is solved at once, and then held.
+    held = is_sure(dynamics.staying().sum(0)) | (discounts == 0)
+    chain = Chain(dynamics, jnp.where(held, 0, discounts), ~held.any() & (discounts[0] < 1))
+    stays = 1 / jnp.where(held, 1 - discounts, 1)
+    budget = sweeps_per_factorization(dynamics)
 
-    def differences(sweep: Linear, matrix: Callable[[], Array], b: Array) -> Array:
+    def add_level(x: Array) -> Array:
+        decay = jnp.where(chain.levelled, 1 - discounts[0], 1)
+        return x + chain.level(chain.look_ahead(x)) / decay
+
+    def differences(sweep: Linear, b: Array, backward: bool) -> Array:
         x, converged = sum_series(sweep, b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps)
         if budget is None:
             return jnp.where(converged, x, jnp.nan)
-        return update_if(~converged, lambda: jnp.linalg.solve(matrix(), b), x)
 
-    def add_level(x: Array) -> Array:
-        decay = jnp.where(chain.levelled, 1 - chain.discounts[0], 1)
-        return x + chain.level(chain.look_ahead(x)) / decay
+        def factor() -> Array:
+            return jnp.linalg.solve(chain.matrix().T if backward else chain.matrix(), b)
 
-    def transposed(function: Linear) -> Linear:
-        return lambda x: jax.linear_transpose(function, x)(x)[0]
+        return update_if(~converged, factor, x)
+
+    def solve(_: Linear, b: Array) -> Array:
+        if chain.is_deterministic:
+            return _sum_paths(whole, b, backward=False)
+        return add_level(differences(chain.sweep, stays * b, backward=False))
+
+    def solve_transposed(_: Linear, b: Array) -> Array:
+        if chain.is_deterministic:
+            return _sum_paths(whole, b, backward=True)
+        return stays * differences(transposed(chain.sweep), transposed(add_level)(b), backward=True)
 
     # The level relies on rows that sum to 1, so it must stay out of what is differentiated.
-    return lax.custom_linear_solve(
-        lambda x: x - chain.look_ahead(x),
-        b,
-        lambda _, b: add_level(differences(chain.sweep, chain.matrix, b)),
-        lambda _, b: differences(
-            transposed(chain.sweep), lambda: chain.matrix().T, transposed(add_level)(b)
-        ),
-    )
+    return lax.custom_linear_solve(lambda x: x - whole.look_ahead(x), b, solve, solve_transposed)
+
+
+def _sum_paths(chain: Chain, b: Array, backward: bool) -> Array:
+    """Solve a deterministic chain, or its transpose, by doubling the length of its paths."""
+
+    def double(state: tuple) -> tuple:
+        x, ends, lost, num_doublings = state
+        kept = 1 - lost
+        x = x.at[ends].add(kept * x) if backward else x + kept * take(x, ends)
+        # Near discount 1, what discounting has taken is known to more digits than what it left.
+        return (
+            x - chain.level(x),
+            take(ends, ends),
+            lost + kept * take(lost, ends),
+            num_doublings + 1,
+        )
+
+    assert chain.dynamics.successors is not None
+    start = b, chain.dynamics.successors[:, 0, 0], 1 - chain.discounts, 0
+    return lax.while_loop(lambda s: (s[2] < 1).any() & (s[3] < _MAX_DOUBLINGS), double, start)[0]

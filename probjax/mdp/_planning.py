@@ -1,41 +1,47 @@
-"""Backups, policy evaluation and the three solvers, with their implicit derivatives."""
-
-from typing import Any
+"""The discounted return: backups, the three solvers, policy evaluation and occupancy."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from probjax._core.arguments import count
+from probjax._core.arguments import ZERO_OR_POSITIVE, count
 from probjax._core.kernel import kernel, warn_unless
-from probjax._numerics.fixed_point import fixed_point, known_value
-from probjax.mdp._bellman import Problem, pick_rows, prepare
-from probjax.mdp._chain import Chain, solve_exactly
-from probjax.mdp._iteration import optimize
-from probjax.mdp._model import MDP, MODEL, POLICY, VALUES, Solution, Sparse
+from probjax._numerics.fixed_point import known_value, transposed
+from probjax.mdp._arguments import DISTRIBUTION, MODEL, OUTCOME, POLICY, VALUES
+from probjax.mdp._bellman import Problem, log_policy, prepare
+from probjax.mdp._chain import solve_exactly
+from probjax.mdp._derivatives import differentiable
+from probjax.mdp._dynamics import is_chosen
+from probjax.mdp._graph import ended, first, reaches
+from probjax.mdp._model import MDP, Solution
+from probjax.mdp._optimum import Optimum, optimize
 from probjax.mdp._stopping import Settings
-from probjax.mdp._undiscounted import ended
 
 _MAX_ITERS = 10_000
 _MAX_BACKUPS = 100_000
+_TOO_SLOW = "the chain is too slow to end or to mix for this precision"
 
 _solver = kernel(
-    "raise max_iters or tol; at discount 1, the values may not be finite",
+    "raise max_iters or tol; at discount 1, a cycle whose rewards cancel leaves no error bound",
     model=MODEL,
+    outcome=OUTCOME,
+    temperature=ZERO_OR_POSITIVE,
     max_iters=count(1),
 )
 
 
-@kernel(model=MODEL, values=VALUES)
-def backup(model: MDP, values: Float[Array, " S"]) -> Float[Array, "S A"]:
+@kernel(model=MODEL, values=VALUES, outcome=OUTCOME)
+def backup(
+    model: MDP, values: Float[Array, " S"], *, outcome: str = "expected"
+) -> Float[Array, "S A"]:
     """The value of each action when `values` holds from the next state on.
 
-    Q(s, a) = R(s, a) + discount * sum over s' of P(s' | s, a) V(s')
+    Q(s, a) = R(s, a) + discount * sum over s' of P(s' | s, a) V(s'), or as `outcome` says.
 
     >>> backup(MDP([[[1.0]]], [1.0], 0.5), [2.0]).item()
     2.0
     """
-    return prepare(model).backup(values).T
+    return prepare(model, outcome).backup(values).T
 
 
 @_solver
@@ -43,6 +49,8 @@ def solve(
     model: MDP,
     *,
     tol: float | Array | None = None,
+    outcome: str = "expected",
+    temperature: float | Array = 0,
     max_iters: int = _MAX_ITERS,
     progress: bool = False,
 ) -> Solution:
@@ -55,6 +63,8 @@ def solve(
         tol: the `error_bound` to reach, in units of reward. By default it is 1e-4 of the largest
             value in float32 and 1e-10 in float64, and 100 times that at discount 1.
             0 makes exactly `max_iters` iterations.
+        outcome: "expected", or the "worst" or "best" of the successors that are possible.
+        temperature: if positive, V(s) = temperature * log sum over a of exp(Q(s, a) / temperature).
         max_iters: the most backups to make.
         progress: whether to show a progress bar.
 
@@ -63,7 +73,7 @@ def solve(
     >>> plan.policy.tolist(), plan.values.round(3).tolist()
     ([1, 0], [1.0, 2.0])
     """
-    return _solve(model, Settings("modified", tol, max_iters, progress))
+    return _solve(model, outcome, temperature, Settings("modified", tol, max_iters, progress))
 
 
 @_solver
@@ -71,6 +81,8 @@ def value_iteration(
     model: MDP,
     *,
     tol: float | Array | None = None,
+    outcome: str = "expected",
+    temperature: float | Array = 0,
     max_iters: int = _MAX_BACKUPS,
     progress: bool = False,
 ) -> Solution:
@@ -79,7 +91,7 @@ def value_iteration(
     >>> value_iteration(MDP([[[1]]], [1], 0.5), tol=0, max_iters=3).values.item()
     1.75
     """
-    return _solve(model, Settings("value", tol, max_iters, progress))
+    return _solve(model, outcome, temperature, Settings("value", tol, max_iters, progress))
 
 
 @_solver
@@ -87,6 +99,8 @@ def policy_iteration(
     model: MDP,
     *,
     tol: float | Array | None = None,
+    outcome: str = "expected",
+    temperature: float | Array = 0,
     max_iters: int = _MAX_ITERS,
     progress: bool = False,
 ) -> Solution:
@@ -95,65 +109,84 @@ def policy_iteration(
     >>> policy_iteration(MDP([[[1], [1]]], [[1, 3]], 0.5)).values.item()
     6.0
     """
-    return _solve(model, Settings("policy", tol, max_iters, progress))
+    return _solve(model, outcome, temperature, Settings("policy", tol, max_iters, progress))
 
 
-@kernel("at discount 1, the policy may never end", model=MODEL, policy=POLICY)
-def evaluate(model: MDP, policy: Int[Array, " S"] | Float[Array, "S A"]) -> Float[Array, " S"]:
-    """The expected discounted return of `policy`: actions [S] or probabilities [S, A].
+@kernel(_TOO_SLOW, model=MODEL, policy=POLICY, outcome=OUTCOME, temperature=ZERO_OR_POSITIVE)
+def evaluate(
+    model: MDP,
+    policy: Int[Array, " S"] | Float[Array, "S A"],
+    *,
+    outcome: str = "expected",
+    temperature: float | Array = 0,
+) -> Float[Array, " S"]:
+    """The discounted return of `policy`: actions [S] or probabilities [S, A].
 
     V = R_policy + discount * P_policy V. The result is NaN if that has no finite solution.
+    Under the "worst" or "best" `outcome`, each action drawn is followed by that successor. A
+    `temperature` pays for the policy's entropy, as the soft Bellman equation does.
 
     >>> evaluate(MDP([[[1], [1]]], [[1, 3]], 0.5), [[0.5, 0.5]]).item()
     4.0
     """
-    problem = prepare(_with_one_action(model, policy))
-    found = optimize(
-        lax.stop_gradient(problem), Settings("policy", None, _MAX_ITERS), certify=False
-    )
-    warn_unless(found.converged)
-    return _differentiable(problem, found) * jnp.where(found.converged, 1, jnp.nan)
+    problem = _prepare(model, outcome, temperature).following(policy.T)
+    problem = problem if problem.is_game else problem.merged()
+    found = _optimize(problem, Settings("policy", None, _MAX_ITERS), certify=False)
+    return found.values * jnp.where(found.converged, 1, jnp.nan)
 
 
-def _solve(model: MDP, settings: Settings) -> Solution:
+@kernel(_TOO_SLOW, model=MODEL, policy=POLICY, initial=DISTRIBUTION)
+def occupancy(
+    model: MDP, policy: Int[Array, " S"] | Float[Array, "S A"], initial: Float[Array, " S"]
+) -> Float[Array, "S A"]:
+    """The expected discounted number of times that each action is taken in each state.
+
+    It sums to 1 / (1 - discount), and its product with the rewards to `initial @ values`. At
+    discount 1 it counts the steps until the episode ends.
+
+    >>> occupancy(MDP([[[1], [1]]], [[1, 3]], 0.5), [[0.25, 0.75]], [1]).tolist()
+    [[0.5, 1.5]]
+    """
     problem = prepare(model)
+    fixed, frozen = problem.following(policy.T), lax.stop_gradient(problem.following(policy.T))
+    over = ended(frozen)
+    ending = reaches(frozen.markov_chain(), over | (model.discount < 1))
+    discounts = jnp.where(over | ~ending, 0, model.discount)
+    visits = transposed(lambda b: solve_exactly(fixed.markov_chain(), discounts, b))(initial)
+    unbounded = first(~ending & (visits > 0))
+    _report(unbounded, jnp.isfinite(visits).all(), "the policy may never end: it stays in state {}")
+    # Rounding can leave a state that is never visited just below 0.
+    visits = known_value(lambda x: x, jnp.maximum(visits, 0), visits)
+    visits = jnp.where(over, 0, visits) * jnp.where(unbounded < 0, 1, jnp.nan)
+    return visits[:, None] * (is_chosen(problem.rewards, policy).T if policy.ndim == 1 else policy)
+
+
+def _prepare(model: MDP, outcome: str, temperature: Array | float) -> Problem:
+    problem = prepare(model, outcome, temperature)
+    if problem.temperature is None:
+        return problem
+    # An episode that is over earns no entropy, or at discount 1 every value would be infinite.
+    over = lax.stop_gradient(problem).terminal() & (problem.discount == 1)
+    return problem._replace(temperature=jnp.where(over, 0, problem.temperature))
+
+
+def _optimize(problem: Problem, settings: Settings, certify: bool) -> Optimum:
     settings = settings._replace(tol=lax.stop_gradient(settings.tol))
-    found = optimize(lax.stop_gradient(problem), settings)
-    warn_unless(found.converged | settings.never_stop)
-    values = _differentiable(problem, found)
-    q_values = known_value(lambda pair: pair[0].backup(pair[1]), found.q_values, (problem, values))
-    return found.replace(values=values, q_values=q_values.T)
+    found = optimize(lax.stop_gradient(problem), settings, certify=certify)
+    cause = "the value of state {} is unbounded: at discount 1, its rewards may never end"
+    _report(found.unbounded, found.converged | settings.never_stop, cause)
+    return differentiable(problem, found)
 
 
-def _with_one_action(model: MDP, policy: Array) -> MDP:
-    """The MDP in which the only action is to follow `policy`."""
-    if policy.ndim == 1:
-        transitions, rewards = pick_rows((model.transitions, model.rewards), policy)
-        return MDP(transitions, rewards, model.discount)
-    problem = prepare(model)
-    probs, successors, scales = problem.dynamics
-    rewards = (policy * jnp.where(problem.rewards == -jnp.inf, 0, problem.rewards).T).sum(1)
-    weights = policy * scales.T
-    if successors is None:
-        return MDP(weights[:, None] @ probs, rewards[:, None], model.discount)
-    merged = (x.reshape(len(x), 1, -1) for x in (successors, weights[..., None] * probs))
-    return MDP(Sparse(*merged), rewards[:, None], model.discount)
+def _report(unbounded: Array, converged: Array, cause: str) -> None:
+    warn_unless(unbounded < 0, cause, unbounded)
+    warn_unless(converged)
 
 
-def _differentiable(problem: Problem, found: Solution) -> Array:
-    """The values as the fixed point of their policy's backup, which near them is the optimum."""
-    return fixed_point(_policy_backup, _solve_tangent, found.values, (problem, found.policy))
-
-
-def _policy_backup(values: Array, params: Any) -> Array:
-    problem, policy = params
-    problem = problem.under(policy)
-    return jnp.where(ended(lax.stop_gradient(problem)), 0, problem.backup(values)[0])
-
-
-def _solve_tangent(_: Any, pushed: Array, __: Array, params: Any) -> Array:
-    problem, policy = params
-    problem = problem.under(policy)
-    discounts = jnp.where(ended(lax.stop_gradient(problem)), 0, problem.discount)
-    levelled = ~(problem.terminal().any() | (problem.discount == 1))
-    return solve_exactly(Chain(problem.dynamics, discounts, levelled), pushed)
+def _solve(model: MDP, outcome: str, temperature: Array | float, settings: Settings) -> Solution:
+    problem = _prepare(model, outcome, temperature)
+    found = _optimize(problem, settings, certify=True)
+    soft = problem.temperature is not None
+    log_probs = log_policy(found.advantages, found.policy, temperature).T if soft else None
+    report = found.error_bound, found.num_iters, found.converged
+    return Solution(found.values, found.policy, found.q_values.T, *report, log_probs)

@@ -6,19 +6,20 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from probjax._core.batching import select, update_if
+from probjax._core.batching import select
 from probjax._core.progress import ProgressBar
-from probjax.mdp._bellman import Problem, pick
-from probjax.mdp._rounding import sum_roundoff, unit_roundoff
-from probjax.mdp._undiscounted import Endings
+from probjax.mdp._bellman import Problem
+from probjax.mdp._dynamics import pick
+from probjax.mdp._endings import Endings
+from probjax.mdp._rounding import soft_error, sum_roundoff, unit_roundoff
 
 # The default tolerance as a share of the largest value. Iteration aims at a tenth of it, and
 # leaves the rest to the bound's worst-case allowance for rounding.
 _DEFAULT_TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
+# A soft policy feels small errors, and its last digits cost only one more Newton step.
+_SOFT_AIM = 1000
 # At discount 1, residuals are driven below rounding for episodes of this many steps.
 _LONG_EPISODE = 1024
-# From this many successors on, the allowance for a sum's rounding can decide convergence.
-_LONG_SUM = 128
 # The most backups whose rounding value iteration takes to have built up.
 _MAX_LAPS = 100
 
@@ -37,10 +38,16 @@ class Settings(NamedTuple):
 
 
 class Task(NamedTuple):
-    """What stays the same throughout a solve. `levelled` is as in `Chain`."""
+    """What stays the same throughout a solve.
+
+    Attributes:
+        episodic: whether the discount is 1, and only policies that end are tried.
+        levelled: as in `Chain`.
+    """
 
     problem: Problem
     settings: Settings
+    episodic: Bool[Array, ""]
     endings: Endings
     levelled: Bool[Array, ""]
     reward_errors: Float[Array, "A S"] | None
@@ -48,24 +55,28 @@ class Task(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """The MDP for the correction to `base`, whose rewards are off by at most `errors`."""
+    """The MDP for the correction to `base`, whose rewards are off by at most `errors`.
+
+    `rewards` are per successor if nature chooses. Stage 0 is the MDP itself.
+    """
 
     base: Float[Array, " S"]
-    rewards: Float[Array, "A S"]
+    rewards: Float[Array, "A S"] | Float[Array, "S A B"]
     errors: Float[Array, "A S"]
     number: Int[Array, ""]
 
+    def of(self, problem: Problem) -> Problem:
+        if problem.is_game:
+            return problem._replace(payments=self.rewards)
+        return problem._replace(rewards=self.rewards, payments=None)
+
 
 class Parts(NamedTuple):
-    """The quantities in a backup whose sizes bound its error.
-
-    `terms` is at least the expectation of |guess| under any action.
-    """
+    """The quantities in a backup whose sizes bound its error."""
 
     residuals: Array
     guess: Array
-    terms: Array
-    ahead: Array
+    future: Array
     best: Array
     level: Array
     values: Array
@@ -83,43 +94,36 @@ class Verdict(NamedTuple):
 
 
 def default_tolerance(task: Task, values: Array, policy: Array) -> Array:
-    size = jnp.abs(values).max()
+    problem, size = task.problem, jnp.abs(values).max()
+    # Values that vanish by cancellation are judged on the scale of what rounds in each step.
     if task.reward_errors is not None:
-        # Values that vanish by cancellation are judged on the scale of the rewards' rounding.
         size = jnp.maximum(size, pick(task.reward_errors, policy).max())
-    return _DEFAULT_TOLERANCE[size.dtype.name] * size
+    tol = _DEFAULT_TOLERANCE[size.dtype.name] * size
+    if problem.temperature is None:
+        return tol
+    return jnp.maximum(tol, 4 * jnp.max(soft_error(problem)) / (1 - problem.discount))
 
 
 def judge(task: Task, stage: Stage, last: Verdict, parts: Parts, default_tol: Array) -> Verdict:
-    """Where only the allowance for long sums is in the way, pay one more pass to narrow it."""
-    dynamics, verdict = task.problem.dynamics, _judge(task, stage, last, parts, default_tol)
-    if dynamics.probs.shape[2] < _LONG_SUM:
-        return verdict
-
-    def narrowed() -> Verdict:
-        terms = dynamics.expect(jnp.abs(parts.guess))
-        return _judge(task, stage, last, parts._replace(terms=terms), default_tol)
-
-    close = (verdict.stalled | (verdict.spread <= verdict.aim)) & ~verdict.converged
-    return update_if(close & task.levelled, narrowed, verdict)
-
-
-def _judge(task: Task, stage: Stage, last: Verdict, parts: Parts, default_tol: Array) -> Verdict:
     """Bound the error of a backup, and decide whether to stop."""
-    spread, guess, terms, ahead, best, level, size, error = (jnp.abs(x).max() for x in parts)
-    discount, tol, u = task.problem.discount, task.settings.tol, unit_roundoff(size)
-    noise = u * (guess + best)
+    spread, guess, future, best, level, size, error = (jnp.abs(x).max() for x in parts)
+    problem, tol, u = task.problem, task.settings.tol, unit_roundoff(size)
+    discount, noise = problem.discount, u * (guess + best)
     # The sums over successors and the rows' own sums, then the few operations around them.
-    rounding = sum_roundoff(task.problem.dynamics) * (terms + ahead) + 8 * noise + error
+    rounding = sum_roundoff(problem) * (guess + (best if problem.is_game else future))
+    rounding += 8 * noise + error + jnp.max(soft_error(problem))
     drift = discount * spread * (1 + 8 * u) / (1 - discount)
     bound = drift + rounding / (1 - discount) + 5 * u * level + 2 * u * size
+    bound = jnp.where(discount == 1, jnp.inf, bound)
     # Exact backups always shrink the spread, but on a periodic chain their rounding builds up.
     laps = jnp.minimum(1 / (1 - discount), _MAX_LAPS) if task.settings.method == "value" else 0
     within_rounding = spread <= rounding + 8 * noise * jnp.where(discount == 1, 0, laps)
     stalled = (spread <= 2 * noise) | (within_rounding & (spread >= last.spread))
     if tol is None:
-        aim = default_tol / 10
+        aim = default_tol / (10 if problem.temperature is None else _SOFT_AIM)
         converged = (bound <= default_tol) & ((drift <= aim) | stalled)
+        # If only the allowance for rounding is in the way, more of the same is no use.
+        stalled |= drift <= aim
     else:
         aim, converged = tol / 2, bound <= tol
     discounted = Verdict(
@@ -129,10 +133,8 @@ def _judge(task: Task, stage: Stage, last: Verdict, parts: Parts, default_tol: A
     # At discount 1 the bound is found afterwards, from values corrected once.
     aim = u * size / _LONG_EPISODE
     stalled |= spread <= aim
-    undiscounted = Verdict(
-        jnp.full_like(bound, jnp.inf), spread, aim, stalled & (stage.number > 0), stalled
-    )
-    verdict = select(discount == 1, undiscounted, discounted)
+    undiscounted = Verdict(bound, spread, aim, stalled & (stage.number > 0), stalled)
+    verdict = select(task.episodic, undiscounted, discounted)
     may_stop = ~task.settings.never_stop
     return verdict._replace(
         converged=verdict.converged & may_stop, stalled=verdict.stalled & may_stop

@@ -145,7 +145,7 @@ BAD_CALLS = {
     "next_states[0, 0, 0] is -1": lambda: mdp.backup(sparse(np.full((3, 2, 1), -1)), [0] * 3),
     "model.discount is 1.5": lambda: mdp.backup(WORLD.replace(discount=1.5), [0] * 3),
     "model.rewards[1] is nan": lambda: mdp.backup(WORLD.replace(rewards=[0, np.nan, 0]), [0] * 3),
-    "an action in each state, but model.rewards[2]": lambda: mdp.backup(
+    "an action in each state, but all are -inf in state 2": lambda: mdp.backup(
         WORLD.replace(rewards=changed(WORLD.rewards, 2, -np.inf)), [0] * 3
     ),
     "policy[1] is 2": lambda: mdp.evaluate(WORLD, [0, 2, 0]),

@@ -75,7 +75,7 @@ def test_the_derivative_in_a_reward_counts_the_visits_even_when_all_rewards_are_
 def test_values_that_are_not_finite_are_reported(rewards):
     stay_or_leave = [[[1, 0], [0, 1]], [[0, 1], [0, 1]]]
     model = mdp.MDP(stay_or_leave, rewards, 1)
-    with pytest.warns(ConvergenceWarning, match="finite"):
+    with pytest.warns(ConvergenceWarning, match="state 0 is unbounded"):
         plan = mdp.solve(model)
     assert not plan.converged
     assert plan.error_bound == np.inf

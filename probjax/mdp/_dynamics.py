@@ -1,0 +1,149 @@
+"""Where actions lead, in dense and sparse models alike.
+
+Tables over actions and states are [A, S] here, so that operations run along the states.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from probjax._numerics.linalg import dot, min_last, sum_last
+
+T = TypeVar("T")
+
+
+class Dynamics(NamedTuple):
+    """The transitions of a model.
+
+    Attributes:
+        probs: as given, so that a large model is never copied.
+        successors: the next states, or None if dense.
+        scales: the factors that make each row sum to 1; 0 for a forbidden action. In a Markov
+            chain, the rows of all a state's actions together sum to 1.
+    """
+
+    probs: Float[Array, "S A B"]
+    successors: Int[Array, "S A B"] | None
+    scales: Float[Array, "A S"]
+
+    @classmethod
+    def of(cls, probs: Array, successors: Array | None, allowed: Array | bool = True) -> "Dynamics":
+        """Rows are rid of rounding, but differentiated as given."""
+        sums = sum_last(lax.stop_gradient, probs).T
+        return cls(probs, successors, jnp.where(allowed, 1 / sums, 0))
+
+    def at_successors(self, values: Array) -> Array:
+        return values if self.successors is None else take(values, self.successors)
+
+    def average(self, function: Callable[..., Array], values: Array, *others: Array) -> Array:
+        """The expectation [A, S] of function(values at the successor, *others), with `others`
+        given per successor."""
+        terms = self._reduce(sum_last, lambda p, *rest: p * function(*rest), values, others)
+        return terms * self.scales
+
+    def least(self, function: Callable[..., Array], values: Array, *others: Array) -> Array:
+        """Like `average`, but the smallest over the successors that are possible."""
+        top = jnp.iinfo(values.dtype).max if values.dtype == jnp.int32 else jnp.inf
+
+        def term(prob: Array, *rest: Array) -> Array:
+            return jnp.where(prob > 0, function(*rest), top)
+
+        return jnp.where(self.scales > 0, self._reduce(min_last, term, values, others), top)
+
+    def _reduce(self, reduce: Callable, term: Callable, values: Array, others: tuple) -> Array:
+        if self.successors is None:
+            return reduce(term, self.probs, values, *others).T
+        arrays = self.probs, self.successors, *others
+        return reduce(lambda p, s, *rest: term(p, take(values, s), *rest), *arrays).T
+
+    def mean(self, terms: Float[Array, "S A B"]) -> Float[Array, "A S"]:
+        """The expectation of a quantity per successor."""
+        return sum_last(jnp.multiply, self.probs, terms).T * self.scales
+
+    def expect(self, values: Float[Array, " S"]) -> Float[Array, "A S"]:
+        """The expectation of `values` at the next state."""
+        if self.successors is not None:
+            return self.average(lambda value: value, values)
+        sums = dot(self.probs.reshape(-1, len(values)), values).reshape(len(values), -1)
+        return sums.T * self.scales
+
+    def drift(self, values: Float[Array, " S"]) -> Float[Array, "A S"]:
+        """The expected change in `values`. It is exactly 0 where they are level."""
+        return self.average(jnp.subtract, values, values[:, None, None])
+
+    def staying(self) -> Float[Array, "A S"]:
+        """The chance that an action leaves the state as it is."""
+        states = jnp.arange(len(self.probs), dtype=jnp.int32)
+        if self.successors is None:
+            return self.probs[states, :, states].T * self.scales
+        origins = states[:, None, None]
+        chances = sum_last(lambda p, s, o: p * (s == o), self.probs, self.successors, origins)
+        return chances.T * self.scales
+
+    def under(self, policy: Int[Array, " S"]) -> "Dynamics":
+        """The Markov chain of `policy`, as dynamics with one action."""
+        probs, successors = pick_rows((self.probs, self.successors), policy)
+        return Dynamics(probs, successors, pick(self.scales, policy)[None])
+
+    def mixed(self, weights: Float[Array, "A S"]) -> "Dynamics":
+        """The Markov chain of a stochastic policy. A sparse one shares the model's arrays."""
+        shared = self._replace(scales=self.scales * weights)
+        return shared.merged() if self.successors is None else shared
+
+    def merged(self) -> "Dynamics":
+        """A Markov chain as dynamics with one action."""
+        if self.successors is None:
+            return Dynamics.of(dot(self.scales.T[:, None], self.probs), None)
+        arrays = self.scales.T[..., None] * self.probs, self.successors
+        return Dynamics.of(*(array.reshape(len(array), 1, -1) for array in arrays))
+
+    def matrix(self) -> Float[Array, "S S"]:
+        """The transition matrix of a Markov chain."""
+        rows = self.probs * self.scales.T[..., None]
+        if self.successors is None:
+            return rows.sum(1)
+        origins = jnp.arange(len(rows))[:, None, None]
+        return jnp.zeros_like(rows, shape=(len(rows),) * 2).at[origins, self.successors].add(rows)
+
+
+def is_sure(chances: Array) -> Array:
+    return chances >= 1 - jnp.finfo(chances.dtype).eps
+
+
+def pick(table: Float[Array, "A S"], policy: Int[Array, " S"]) -> Float[Array, " S"]:
+    """The entry of each state's action."""
+    states = jnp.arange(len(policy), dtype=policy.dtype)
+    return take(table.reshape(-1), policy * len(policy) + states)
+
+
+def pick_rows(arrays: T, policy: Int[Array, " S"]) -> T:
+    """Cut each array [S, A, ...] in a pytree down to [S, 1, ...], for each state's action."""
+
+    def rows(array: Array) -> Array:
+        indices = jnp.arange(len(policy), dtype=policy.dtype) * array.shape[1] + policy
+        return take(array.reshape(-1, *array.shape[2:]), indices)[:, None]
+
+    return jax.tree.map(rows, arrays)
+
+
+def is_chosen(table: Array, policy: Int[Array, " S"]) -> Array:
+    """A mask of each state's action in an [A, S] table."""
+    return jnp.arange(len(table), dtype=policy.dtype)[:, None] == policy
+
+
+def greedy(
+    q_values: Float[Array, "A S"], first: Array | int = 0
+) -> tuple[Float[Array, " S"], Int[Array, " S"]]:
+    """The best value in each state, and its action. Ties go to the next from `first` on."""
+    best, size = q_values.max(0), len(q_values)
+    ranks = (jnp.arange(size, dtype=jnp.int32)[:, None] - first) % size
+    return best, (jnp.where(q_values == best, ranks, size - 1).min(0) + first) % size
+
+
+def take(array: Array, indices: Array) -> Array:
+    # XLA clamps indices itself, and a bad one has spoiled the result already.
+    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,0 +1,54 @@
+"""What a Markov chain can reach, whatever the probabilities."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Int
+
+from probjax._core.batching import update_if
+from probjax.mdp._bellman import Problem
+from probjax.mdp._dynamics import Dynamics, is_sure, take
+
+
+def reaches(chain: Dynamics, goal: Bool[Array, " S"]) -> Bool[Array, " S"]:
+    """The states from which the goal can be reached."""
+
+    def grow(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        reached = state[0]
+        new = (chain.expect(reached.astype(chain.probs.dtype)) > 0).any(0) & ~reached
+        return reached | new, new.any()
+
+    return lax.while_loop(lambda state: state[1], grow, (goal, goal.any() & ~goal.all()))[0]
+
+
+def ended(fixed: Problem) -> Bool[Array, " S"]:
+    """At discount 1, the states in which the episode is over, given everyone's choices."""
+
+    def find() -> Array:
+        chain, paid = fixed.markov_chain(), fixed.worth(fixed.stakes()) > 0
+        terminal = is_sure(chain.staying().sum(0)) & (fixed.worth(fixed.rewards) == 0)
+        return terminal | ~reaches(chain, paid | terminal)
+
+    return update_if(fixed.discount == 1, find, jnp.zeros_like(fixed.rewards[0], bool))
+
+
+def find_roots(chain: Dynamics) -> Int[Array, " S"]:
+    """For each state, the first state of a recurrent class that it can reach."""
+
+    def spread(marks: Array, sign: int) -> Array:
+        """The least or greatest mark within reach. A mark is itself a state within reach."""
+
+        def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            old = state[0]
+            new = jnp.minimum(old, chain.least(lambda mark: mark, old).min(0))
+            new = jnp.minimum(new, take(new, sign * new))
+            return new, (new != old).any()
+
+        return sign * lax.while_loop(lambda state: state[1], step, (sign * marks, True))[0]
+
+    # The first state within reach only rises along a path, until a class holds it constant.
+    return spread(spread(jnp.arange(len(chain.probs), dtype=jnp.int32), 1), -1)
+
+
+def first(states: Bool[Array, " S"]) -> Int[Array, ""]:
+    """The first of a set of states, or -1 if it is empty."""
+    return jnp.where(states.any(), states.argmax(), -1).astype(jnp.int32)

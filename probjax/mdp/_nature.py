@@ -1,0 +1,57 @@
+"""Nature's best reply to a policy, under the worst or the best outcome.
+
+Improving both sides' choices at once can go round in circles. Giving nature its full say after
+each change of policy cannot (Hoffman and Karp, 1966).
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from probjax.mdp._bellman import Problem, Replies
+from probjax.mdp._rounding import unit_roundoff
+
+# Rounding could keep nature wavering. If it has more to say, it goes on at the next policy.
+_MAX_REPLIES = 100
+
+
+def reply(problem: Problem, values: Array, old: Replies | None = None) -> Replies | None:
+    """Nature's choices, if it has any. `old` ones stand unless beaten by more than rounding."""
+    if problem.payments is None or not problem.is_game:
+        return None
+    dynamics = problem.dynamics
+    ahead = problem.discount * dynamics.at_successors(values)
+    scores = jnp.where(
+        dynamics.probs > 0, problem.side.value * (problem.payments + ahead), -jnp.inf
+    )
+    if old is not None:
+        margins = 8 * unit_roundoff(values) * (jnp.abs(problem.payments) + jnp.abs(ahead))
+        scores += jnp.where(jnp.arange(scores.shape[2]) == old[..., None], margins, 0)
+    best = lax.argmax(scores, 2, jnp.int32)
+    if old is None:
+        return best
+    kept = jnp.take_along_axis(scores, old[..., None], 2)[..., 0] == scores.max(2)
+    return jnp.where(kept, old, best)
+
+
+def play_out(
+    following: Problem,
+    values: Float[Array, " S"],
+    replies: Replies | None,
+    evaluate: Callable[[Problem, Array], Array],
+) -> tuple[Float[Array, " S"], Replies | None]:
+    """Policy iteration for nature. `evaluate(fixed, values)` solves a problem without choices."""
+    if replies is None:
+        return evaluate(following, values), None
+
+    def step(state: tuple) -> tuple:
+        values, _, replies, num_replies = state
+        values = evaluate(following.against(replies), values)
+        return values, replies, reply(following, values, replies), num_replies + 1
+
+    def unfinished(state: tuple) -> Array:
+        return (state[1] != state[2]).any() & (state[3] < _MAX_REPLIES)
+
+    return lax.while_loop(unfinished, step, (values, replies - 1, replies, 0))[:2]

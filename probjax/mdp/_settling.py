@@ -1,0 +1,74 @@
+"""Discount 1 with a soft maximum, or with nature choosing.
+
+No one side can then see to it that episodes end. But a discount just below 1 shows each side
+when to wait and when to go, and from there only strict improvements are made.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from probjax.mdp._bellman import Problem, Replies
+from probjax.mdp._chain import MAX_SWEEPS, Chain, solve_differences, sweeps_per_factorization
+from probjax.mdp._dynamics import greedy, pick
+from probjax.mdp._graph import ended, first, reaches
+from probjax.mdp._nature import play_out, reply
+from probjax.mdp._rounding import soft_error, unit_roundoff
+
+NEARLY_ONE = 1 - 2.0**-12
+# States that never end get huge values of the right sign, so that the loser looks for a way out.
+_ENDLESS_DISCOUNT = 1 - 2.0**-20
+_ENDLESS_SWEEPS = 2**12
+
+
+class Settled(NamedTuple):
+    """Both sides' choices and their values. `stranded` is a state that never ends, or -1."""
+
+    values: Float[Array, " S"]
+    q_values: Float[Array, "A S"]
+    policy: Int[Array, " S"]
+    replies: Replies | None
+    stranded: Int[Array, ""]
+    num_iters: Int[Array, ""]
+
+
+def settle(problem: Problem, start: Settled, max_iters: int) -> Settled:
+    """Policy iteration from the solution at the discount `NEARLY_ONE`."""
+
+    def improve(state: tuple[Settled, Array]) -> tuple[Settled, Array]:
+        last = state[0]
+        following = problem.following(problem.choose(last.q_values, last.policy))
+        values, replies = play_out(following, last.values, last.replies, _evaluate)
+        stranded = first(~_endings(following.against(replies))[1])
+        q_values = problem.backup(values)
+        best, policy = greedy(q_values)
+        margin = 16 * unit_roundoff(best) * (jnp.abs(best) + jnp.abs(values))
+        policy = jnp.where(best > pick(q_values, last.policy) + margin, policy, last.policy)
+        gains = problem.worth(q_values) - following.worth(following.backup(values))
+        gaining = gains > margin + 4 * soft_error(problem)
+        if problem.weights is None:
+            gaining |= policy != last.policy
+        latest = Settled(values, q_values, policy, replies, stranded, last.num_iters + 1)
+        go_on = gaining.any() & (latest.num_iters < max_iters)
+        again = problem.following(problem.choose(q_values, policy))
+        return latest._replace(replies=reply(again, values, replies)), go_on
+
+    return lax.while_loop(lambda state: state[1], improve, (start, jnp.array(True)))[0]
+
+
+def _endings(fixed: Problem) -> tuple[Array, Array]:
+    """The states in which the episode is over, and those from which it can be."""
+    over = ended(fixed)
+    return over, reaches(fixed.markov_chain(), over)
+
+
+def _evaluate(fixed: Problem, values: Array) -> Array:
+    over, ending = _endings(fixed)
+    discounts = jnp.where(over, 0, jnp.where(ending, fixed.discount, _ENDLESS_DISCOUNT))
+    chain = Chain(fixed.markov_chain(), discounts, jnp.array(False))
+    sweeps = sweeps_per_factorization(chain.dynamics)
+    sweeps = sweeps or jnp.where(ending.all(), MAX_SWEEPS, _ENDLESS_SWEEPS)
+    rewards = fixed.worth(fixed.rewards)
+    return solve_differences(chain, rewards, sweeps, jnp.finfo(values.dtype).eps, True)
