@@ -11,7 +11,7 @@ from tests.support import with_gaps
 
 MODULES = gmm, hmm, lds, mdp, nonlinear
 # These read Python objects, not arrays.
-NOT_KERNELS = {mdp.from_gymnasium}
+NOT_KERNELS = {mdp.from_function, mdp.from_gymnasium, mdp.from_scipy}
 ONLY_INTEGERS = {hmm.viterbi, hmm.sample_posterior}
 # The rest of this result depends on a choice of coordinates for the state.
 DETERMINED = {

@@ -20,11 +20,17 @@ _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
 
 
 class Program:
-    """The operations of a function of one array and of its closure."""
+    """The operations of a function of one array and of its closure.
+
+    Equality ignores custom rules of transformation; `has_rules` says whether there are any.
+    """
 
     def __init__(self, traced: Any) -> None:
-        self._traced, self._key = traced, _describe(traced, {})
+        jaxprs: dict[int, Any] = {}
+        self._traced, self._key = traced, _describe(traced, jaxprs)
         self._hash = hash(self._key)
+        equations = (eqn for _, _, eqns, _ in jaxprs.values() for eqn in eqns)
+        self.has_rules = any(primitive.name in _WITH_RULES for primitive, *_ in equations)
 
     def __call__(self, x: Array, closure: list[Array]) -> list[Array]:
         return eval_jaxpr(self._traced.jaxpr, self._traced.consts, *closure, x)
