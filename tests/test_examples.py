@@ -21,3 +21,10 @@ def test_the_missile_is_found_within_its_stated_margins(capsys):
 def test_the_regimes_are_learned_with_a_users_own_emission(capsys):
     calm, stormy = numbers("regimes.py", r"slope (\S+), variance (\S+)", capsys)
     assert calm + stormy == pytest.approx([0.9, 0.1, -0.3, 2], rel=0.15)
+
+
+def test_policy_gradients_reach_the_elevators_optimum(capsys):
+    pattern = r"(?s)" + r"cost (\S+).*" * 4
+    [(random, nearest, learned, best)] = numbers("policy_gradient.py", pattern, capsys)
+    assert learned == pytest.approx(best, rel=1e-4)
+    assert random > nearest > 1.05 * learned
