@@ -68,3 +68,18 @@ def random_mdp(rng, states=6, actions=3, width=None, discount=0.9, reward_axes=2
     probs = rng.dirichlet(np.full(shape[2], 0.3), shape[:2])
     transitions = pj.mdp.Sparse(rng.integers(states, size=shape), probs) if width else probs
     return pj.mdp.MDP(transitions, rng.normal(size=shape[:reward_axes]), discount)
+
+
+def patchy_mdp(rng, states=5, actions=2, discount=0.9, dense=False):
+    """Two successors each, with zeros, ties, forbidden actions, cycles and closed classes."""
+    shape = states, actions, 2
+    nearby = np.arange(states)[:, None, None] + rng.integers(-1, 3, shape)
+    successors = np.clip(nearby, 0, states - 1) if rng.random() < 0.5 else nearby % states
+    chances = rng.choice([0, 0.25, 0.5, rng.random()], shape[:2])
+    probs = np.stack([chances, 1 - chances], -1)
+    rewards = rng.integers(-2, 3, shape) + rng.choice([0, 1]) * rng.normal(size=shape)
+    rewards[:, 1:][rng.random((states, actions - 1)) < 0.3] = -np.inf
+    if dense:
+        probs = np.einsum("sab,sabt->sat", probs, np.eye(states)[successors])
+        return pj.mdp.MDP(probs, rewards[..., 0], discount)
+    return pj.mdp.MDP(pj.mdp.Sparse(successors, probs), rewards, discount)

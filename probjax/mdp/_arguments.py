@@ -9,7 +9,8 @@ from jax import Array, lax
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, instance_of, one_of
 from probjax._core.arrays import as_array, as_floats, as_indices
-from probjax._numerics.linalg import min_last, sum_last
+from probjax._numerics.linalg import min_last
+from probjax.mdp._dynamics import row_sums
 from probjax.mdp._model import MDP, Sparse, allowed_actions, probabilities
 
 
@@ -84,7 +85,7 @@ def _check_rewards(name: str, rewards: Array, probs: Array, horizon: int | None)
     if not (constant or varying):
         wanted = f"[S] = {shape[:1]}, [S, A] = {shape[:2]} or, one per successor, {shape}"
         raise checks.shape_error(name, rewards, _or_over_time(wanted, horizon))
-    if constant and varying and probs.ndim == rewards.ndim + 1 and rewards.size > 1:
+    if constant and varying and (probs.ndim, rewards.ndim) == (4, 3) and rewards.size > 1:
         raise ValueError(
             f"{name} has shape {rewards.shape}, which could be per step, state and action or per "
             f"state, action and successor: broadcast it to [T, S, A, B] = {probs.shape}"
@@ -148,7 +149,7 @@ def _is_reward(rewards: Array) -> Array:
 
 def _is_transition(probs: Array, rewards: Array) -> Array:
     """A forbidden action's row need not sum to 1."""
-    sums = sum_last(lax.stop_gradient, probs)
+    sums = row_sums(probs)
     valid = checks.is_one(sums) & (min_last(lax.stop_gradient, probs) >= 0)
     allowed = allowed_actions(probs, rewards)
     return valid | (~(allowed.any(0) if allowed.ndim > sums.ndim else allowed) & jnp.isfinite(sums))

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from probjax._core.arguments import Static
 from probjax._numerics.linalg import unless_zero
-from probjax.mdp._dynamics import Dynamics, is_chosen, is_sure, pick, pick_rows
+from probjax.mdp._dynamics import Dynamics, is_chosen, is_sure, pick, pick_rows, row_sums
 from probjax.mdp._model import MDP, Sparse, allowed_actions, probabilities
 
 # Actions [S], or their probabilities [A, S].
@@ -70,14 +70,20 @@ class Problem(NamedTuple):
         """Q(s, a) = R(s, a) + discount * the expected, worst or best V(s')"""
         return self.rewards + self.future(values)
 
-    def worth(self, q_values: Float[Array, "A S"]) -> Float[Array, " S"]:
-        """The value of each state, given those of its actions."""
+    def worth(self, q_values: Float[Array, "A S"], actions: Array | None = None) -> Array:
+        """The value of each state, given those of its actions.
+
+        At temperature 0, derivatives follow `actions`, which attain the maximum.
+        """
         if self.weights is not None:
             return (self.weights * jnp.where(q_values == -jnp.inf, 0, q_values)).sum(0)
         if self.temperature is None:
             return q_values.max(0)
         best, logits = _logits(q_values, self.temperature)
-        return best + self.temperature * jnp.log(jnp.exp(logits).sum(0))
+        soft = best + self.temperature * jnp.log(jnp.exp(logits).sum(0))
+        if actions is None:
+            return soft
+        return jnp.where(self.temperature > 0, soft, pick(q_values, actions))
 
     def choose(self, q_values: Float[Array, "A S"], actions: Int[Array, " S"]) -> Policy:
         """The policy that attains `worth`, given actions that attain the maximum."""
@@ -133,12 +139,22 @@ class Problem(NamedTuple):
         return ((is_sure(self.dynamics.staying()) & unpaid) | (self.rewards == -jnp.inf)).all(0)
 
 
-def prepare(model: MDP, outcome: str = "expected", temperature: Array | float = 0) -> Problem:
-    """A `temperature` that is a Python number is the literal 0."""
+def unless_literal_zero(temperature: Array | float) -> Array | None:
+    return temperature if isinstance(temperature, Array) else None
+
+
+def prepare(
+    model: MDP,
+    outcome: str = "expected",
+    temperature: Array | None = None,
+    sums: Array | None = None,
+) -> Problem:
+    """`sums` are the `row_sums`, if they are at hand."""
     probs, rewards = probabilities(model), model.rewards
     allowed = allowed_actions(probs, rewards).T
     successors = model.transitions.next_states if isinstance(model.transitions, Sparse) else None
-    dynamics = Dynamics.of(probs, successors, allowed)
+    sums = row_sums(probs) if sums is None else sums
+    dynamics = Dynamics(probs, successors, jnp.where(allowed, 1 / sums.T, 0))
     payments = jnp.broadcast_to(jnp.where(rewards == -jnp.inf, 0, rewards), probs.shape)
     if outcome != "expected":
         rewards = jnp.where(allowed, jnp.zeros_like(dynamics.scales), -jnp.inf)
@@ -146,8 +162,9 @@ def prepare(model: MDP, outcome: str = "expected", temperature: Array | float = 
         rewards = jnp.where(allowed, dynamics.mean(payments), -jnp.inf)
     else:
         rewards, payments = rewards[..., 0].T, None
-    soft = temperature if isinstance(temperature, Array) else None
-    return Problem(dynamics, rewards, payments, model.discount, Static(_SIDES[outcome]), soft)
+    return Problem(
+        dynamics, rewards, payments, model.discount, Static(_SIDES[outcome]), temperature
+    )
 
 
 def log_policy(

@@ -9,7 +9,6 @@ from jaxtyping import Float
 from probjax._numerics.fixed_point import fixed_point, known_value
 from probjax.mdp._bellman import Problem
 from probjax.mdp._chain import solve_exactly
-from probjax.mdp._dynamics import pick
 from probjax.mdp._graph import ended
 from probjax.mdp._optimum import Optimum
 
@@ -46,10 +45,7 @@ def _backup(values: Array, params: Any) -> Array:
     if problem.temperature is None:
         return jnp.where(over, 0, fixed.worth(fixed.backup(values)))
     problem = problem.against(found.replies)
-    advantages = _advantages(problem, found, values)
-    rise = jnp.where(
-        problem.temperature > 0, problem.worth(advantages), pick(advantages, found.policy)
-    )
+    rise = problem.worth(_advantages(problem, found, values), found.policy)
     return jnp.where(over, 0, values + rise)
 
 

@@ -31,10 +31,8 @@ class Dynamics(NamedTuple):
     scales: Float[Array, "A S"]
 
     @classmethod
-    def of(cls, probs: Array, successors: Array | None, allowed: Array | bool = True) -> "Dynamics":
-        """Rows are rid of rounding, but differentiated as given."""
-        sums = sum_last(lax.stop_gradient, probs).T
-        return cls(probs, successors, jnp.where(allowed, 1 / sums, 0))
+    def of(cls, probs: Array, successors: Array | None) -> "Dynamics":
+        return cls(probs, successors, 1 / row_sums(probs).T)
 
     def at_successors(self, values: Array) -> Array:
         return values if self.successors is None else take(values, self.successors)
@@ -108,6 +106,11 @@ class Dynamics(NamedTuple):
             return rows.sum(1)
         origins = jnp.arange(len(rows))[:, None, None]
         return jnp.zeros_like(rows, shape=(len(rows),) * 2).at[origins, self.successors].add(rows)
+
+
+def row_sums(probs: Float[Array, "*T S A B"]) -> Float[Array, "*T S A"]:
+    """Divided by these, rows are rid of rounding but differentiated as given."""
+    return sum_last(lax.stop_gradient, probs)
 
 
 def is_sure(chances: Array) -> Array:

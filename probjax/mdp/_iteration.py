@@ -103,7 +103,8 @@ def _iterate(task: Task, stage: Stage, found: Iterate) -> Iterate:
         # An error in a reward matters only as far as it could make its action count.
         errors = stage.errors - jnp.maximum(best - contention(problem) - q_values, 0)
         parts = Parts(residuals, guess, future, best, level, values, jnp.maximum(errors, 0))
-        verdict = judge(task, stage, last.verdict, parts, default_tolerance(task, values, policy))
+        tol = default_tolerance(task, values, policy)
+        verdict = judge(task, stage, last.verdict, parts, tol, num_iters)
         verdict = verdict._replace(stalled=verdict.stalled & ~starting)
         go_on = ~(verdict.converged | verdict.stalled) & (num_iters < settings.max_iters)
         go_on &= jnp.isfinite(verdict.spread) & (task.endings.stranded < 0)

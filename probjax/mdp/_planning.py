@@ -8,7 +8,7 @@ from probjax._core.arguments import ZERO_OR_POSITIVE, count
 from probjax._core.kernel import kernel, warn_unless
 from probjax._numerics.fixed_point import known_value, transposed
 from probjax.mdp._arguments import DISTRIBUTION, MODEL, OUTCOME, POLICY, VALUES
-from probjax.mdp._bellman import Problem, log_policy, prepare
+from probjax.mdp._bellman import Problem, log_policy, prepare, unless_literal_zero
 from probjax.mdp._chain import solve_exactly
 from probjax.mdp._derivatives import differentiable
 from probjax.mdp._dynamics import is_chosen
@@ -162,7 +162,7 @@ def occupancy(
 
 
 def _prepare(model: MDP, outcome: str, temperature: Array | float) -> Problem:
-    problem = prepare(model, outcome, temperature)
+    problem = prepare(model, outcome, unless_literal_zero(temperature))
     if problem.temperature is None:
         return problem
     # An episode that is over earns no entropy, or at discount 1 every value would be infinite.

@@ -20,8 +20,6 @@ _DEFAULT_TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
 _SOFT_AIM = 1000
 # At discount 1, residuals are driven below rounding for episodes of this many steps.
 _LONG_EPISODE = 1024
-# The most backups whose rounding value iteration takes to have built up.
-_MAX_LAPS = 100
 
 
 class Settings(NamedTuple):
@@ -93,18 +91,24 @@ class Verdict(NamedTuple):
     stalled: Bool[Array, ""]
 
 
+def relative_tolerance(values: Array) -> float:
+    return _DEFAULT_TOLERANCE[values.dtype.name]
+
+
 def default_tolerance(task: Task, values: Array, policy: Array) -> Array:
     problem, size = task.problem, jnp.abs(values).max()
     # Values that vanish by cancellation are judged on the scale of what rounds in each step.
     if task.reward_errors is not None:
         size = jnp.maximum(size, pick(task.reward_errors, policy).max())
-    tol = _DEFAULT_TOLERANCE[size.dtype.name] * size
+    tol = relative_tolerance(size) * size
     if problem.temperature is None:
         return tol
     return jnp.maximum(tol, 4 * jnp.max(soft_error(problem)) / (1 - problem.discount))
 
 
-def judge(task: Task, stage: Stage, last: Verdict, parts: Parts, default_tol: Array) -> Verdict:
+def judge(
+    task: Task, stage: Stage, last: Verdict, parts: Parts, default_tol: Array, num_iters: Array
+) -> Verdict:
     """Bound the error of a backup, and decide whether to stop."""
     spread, guess, future, best, level, size, error = (jnp.abs(x).max() for x in parts)
     problem, tol, u = task.problem, task.settings.tol, unit_roundoff(size)
@@ -116,7 +120,7 @@ def judge(task: Task, stage: Stage, last: Verdict, parts: Parts, default_tol: Ar
     bound = drift + rounding / (1 - discount) + 5 * u * level + 2 * u * size
     bound = jnp.where(discount == 1, jnp.inf, bound)
     # Exact backups always shrink the spread, but on a periodic chain their rounding builds up.
-    laps = jnp.minimum(1 / (1 - discount), _MAX_LAPS) if task.settings.method == "value" else 0
+    laps = jnp.minimum(1 / (1 - discount), num_iters / 8) if task.settings.method == "value" else 0
     within_rounding = spread <= rounding + 8 * noise * jnp.where(discount == 1, 0, laps)
     stalled = (spread <= 2 * noise) | (within_rounding & (spread >= last.spread))
     if tol is None:

@@ -1,0 +1,166 @@
+"""Backward induction over a finite horizon.
+
+Totals grow with the horizon while their differences do not, so the part that all states share is
+summed apart. Once the differences of a constant model stop changing, so does the backup.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from probjax._core.batching import update_if
+from probjax._numerics.compensated import accumulate
+from probjax._numerics.scan import split_varying
+from probjax.mdp._bellman import Policy, Problem, log_policy, prepare
+from probjax.mdp._dynamics import greedy, row_sums
+from probjax.mdp._model import MDP, Sparse, probabilities
+from probjax.mdp._rounding import unit_roundoff
+
+
+class Stages(NamedTuple):
+    """A finite-horizon problem. The model's fields and the policy may have a time axis.
+
+    Attributes:
+        policy: actions or probabilities to follow, or None to find the best.
+    """
+
+    model: MDP
+    policy: Array | None
+    temperature: Array | None
+    terminal_values: Float[Array, " S"] | None
+
+
+class Decisions(NamedTuple):
+    """The best actions, if they were sought, and the log probabilities of a soft policy."""
+
+    actions: Int[Array, "*T S"] | None
+    log_probs: Float[Array, "*T S A"] | None
+
+
+class _Step(NamedTuple):
+    """One step's problem, and the same without discount or entropy, to count its rewards."""
+
+    scored: Problem
+    counted: Problem
+
+
+class _Total(NamedTuple):
+    """differences + level + error, of which the last two are a compensated sum."""
+
+    differences: Float[Array, " S"]
+    level: Float[Array, ""]
+    error: Float[Array, ""]
+
+
+# The discounted values, and the plain sums of the rewards.
+Totals = tuple[Float[Array, " S"], Float[Array, " S"]]
+
+
+def induct(stages: Stages, horizon: int, outcome: str) -> tuple[Totals, Decisions]:
+    """The totals from the first step on, and each step's decisions. Not differentiable."""
+    varying, step_at = _steps(stages, outcome)
+    last = _last_totals(stages)
+    # Without a discount, terminal values or entropy, the two totals are the same.
+    alike = (stages.model.discount == 1).all() & ~last[0].any() & (stages.temperature is None)
+
+    def go_back(state: tuple, entries: list[Array]) -> tuple[tuple, Decisions]:
+        totals, backed_up, changed = state
+        step = step_at(entries)
+
+        def back_up() -> tuple[Totals, Decisions]:
+            return _back_up(step, [x.differences for x in totals], stages.policy is None, alike)
+
+        backed_up = back_up() if varying else update_if(changed, back_up, backed_up)
+        scored, counted = map(_moved, totals, backed_up[0], (step.scored.discount, 1))
+        return ((scored[0], counted[0]), backed_up, scored[1] | counted[1]), backed_up[1]
+
+    zero = jnp.zeros((), last[0].dtype)
+    shapes = jax.eval_shape(
+        lambda: _back_up(step_at([x[0] for x in varying]), last, stages.policy is None, alike)
+    )
+    start = tuple(_Total(x, zero, zero) for x in last), jax.tree.map(jnp.zeros_like, shapes), True
+    (totals, _, _), decisions = lax.scan(go_back, start, varying, horizon, reverse=True)
+    scored, counted = (x.differences + (x.level + x.error) for x in totals)
+    return (scored, counted), decisions
+
+
+def replay(stages: Stages, horizon: int, outcome: str) -> tuple[Totals, Array | None]:
+    """The totals and log probabilities of `induct`, by its plain recursion, for derivatives."""
+    varying, step_at = _steps(stages, outcome)
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def go_back(totals: Totals, entries: list[Array]) -> tuple[Totals, Array | None]:
+        totals, decisions = _back_up(step_at(entries), totals, stages.policy is None, None)
+        return totals, decisions.log_probs
+
+    return lax.scan(go_back, _last_totals(stages), varying, horizon, reverse=True)
+
+
+def _last_totals(stages: Stages) -> Totals:
+    rewards = stages.model.rewards
+    zeros = jnp.zeros_like(rewards, shape=rewards.shape[-3])
+    return zeros if stages.terminal_values is None else stages.terminal_values, zeros
+
+
+def _steps(stages: Stages, outcome: str) -> tuple[list[Array], Callable[[list[Array]], _Step]]:
+    """The arrays with a time axis, and the function that makes a step of their entries."""
+    model, policy, temperature, _ = stages
+    parts = model.transitions, model.rewards, model.discount, row_sums(probabilities(model)), policy
+    transition_ranks = [3, 3] if isinstance(model.transitions, Sparse) else [3]
+    policy_rank = [] if policy is None else [1 if policy.dtype == jnp.int32 else 2]
+    varying, merge = split_varying(parts, [*transition_ranks, 3, 0, 2, *policy_rank])
+
+    def step_at(entries: list[Array]) -> _Step:
+        *fields, sums, policy = merge(entries)
+        scored = prepare(MDP(*fields), outcome, temperature, sums)
+        counted = scored._replace(discount=jnp.ones_like(scored.discount), temperature=None)
+        if policy is None:
+            return _Step(scored, counted)
+        return _Step(*(_followed(x, policy.T, not varying) for x in (scored, counted)))
+
+    if varying:
+        return varying, step_at
+    constant = step_at([])
+    return varying, lambda _: constant
+
+
+def _followed(problem: Problem, policy: Policy, lasting: bool) -> Problem:
+    """A dense model's actions are worth merging if the result is used at every step."""
+    problem = problem.following(policy)
+    dense = problem.dynamics.successors is None
+    return problem.merged() if lasting and dense and not problem.is_game else problem
+
+
+def _back_up(
+    step: _Step, totals: Any, choosing: bool, alike: Array | None
+) -> tuple[Totals, Decisions]:
+    problem = step.scored
+    q_values = problem.backup(totals[0])
+    actions = greedy(q_values)[1]
+    values = problem.worth(q_values, actions)
+
+    def count() -> Array:
+        counted = step.counted
+        if choosing:
+            counted = counted.following(problem.choose(q_values, actions))
+        return counted.worth(counted.backup(totals[1]))
+
+    sums = count() if alike is None else update_if(~alike, count, values)
+    soft = problem.temperature
+    log_probs = None if soft is None else log_policy(q_values, actions, soft).T
+    return (values, sums), Decisions(actions if choosing else None, log_probs)
+
+
+def _moved(total: _Total, backed_up: Array, discount: Array | int) -> tuple[_Total, Array]:
+    """The total one step earlier, and whether its differences changed by more than rounding."""
+    level = accumulate(total[1:], (discount - 1) * (total.level + total.error))
+    # The level is the total nearest to 0, so no state's difference is larger than its total.
+    shift = jnp.clip(-(level[0] + level[1]), backed_up.min(), backed_up.max())
+    differences = backed_up - shift
+    noise = 8 * unit_roundoff(shift) * jnp.abs(shift)
+    changed = ~(jnp.abs(differences - total.differences) <= noise).all()
+    return _Total(differences, *accumulate(level, shift)), changed

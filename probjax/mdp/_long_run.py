@@ -1,0 +1,71 @@
+"""The gain g and bias h of a Markov chain: g = P g and g + h = r + P h.
+
+Each state is tied to the root of a recurrent class that it can reach. The system
+x - P x + x[root] = r then has one solution, with each class's gain at its root, and is as well
+conditioned as the chain mixes, however rarely it visits the root.
+"""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from probjax._core.batching import update_if
+from probjax._numerics.fixed_point import Linear, sum_tapered, transposed
+from probjax.mdp._chain import MAX_SWEEPS, sweeps_per_factorization
+from probjax.mdp._dynamics import Dynamics, take
+from probjax.mdp._graph import find_roots
+
+
+def gain_and_bias(
+    chain: Dynamics, rewards: Float[Array, " S"], base: Array | int = 0
+) -> tuple[Float[Array, " S"], Float[Array, " S"]]:
+    """The gain, and the bias whose sum with `base` has a long-run mean of 0. Differentiable."""
+    roots = find_roots(lax.stop_gradient(chain))
+    solve = functools.partial(_solve, chain, roots)
+
+    def split(b: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        x = solve(b)
+        rooted = take(x, roots)
+
+        def share_out() -> tuple[Array, Array]:
+            # A state that can reach several classes has a mean of their gains. Twice, to refine.
+            gain = lax.fori_loop(0, 2, lambda _, g: g + solve(chain.drift(g)[0]), rooted)
+            return gain, x - gain + solve(rooted - gain)
+
+        gain, bias = update_if((roots != roots[0]).any(), share_out, (rooted, x - rooted))
+        return base + bias, (gain, bias)
+
+    # The second round finds the long-run mean of the first one's bias.
+    gains, biases = lax.scan(split, rewards, length=2)[1]
+    return gains[0], biases[0] - gains[1]
+
+
+def _solve(chain: Dynamics, roots: Int[Array, " S"], b: Array) -> Array:
+    budget = sweeps_per_factorization(chain)
+
+    def sweep(x: Array) -> Array:
+        return chain.expect(x)[0] - take(x, roots)
+
+    def matrix() -> Array:
+        # The chance of leaving is summed, not subtracted from 1, so that rare moves keep digits.
+        identity = jnp.eye(len(b), dtype=b.dtype)
+        moves = chain.matrix() * (1 - identity)
+        return identity * moves.sum(1) - moves + identity[roots]
+
+    def solve(backward: bool, _: Linear, b: Array) -> Array:
+        step = transposed(sweep) if backward else sweep
+        x, converged = sum_tapered(step, b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps)
+        if budget is None:
+            return jnp.where(converged, x, jnp.nan)
+        return update_if(
+            ~converged, lambda: jnp.linalg.solve(matrix().T if backward else matrix(), b), x
+        )
+
+    return lax.custom_linear_solve(
+        lambda x: take(x, roots) - chain.drift(x)[0],
+        b,
+        functools.partial(solve, False),
+        functools.partial(solve, True),
+    )
