@@ -77,7 +77,7 @@ def _report_row(name, workload, rounds):
         name,
         _milliseconds(our_time),
         ", ".join(f"{peer} {cell}" for peer, cell in cells.items()),
-        f"{min(peer_times) / our_time:.1f}x" if peers and not differing else "",
+        _ratio(min(peer_times) / our_time) if peers and not differing else "",
         f"{workload.target}x" if workload.target else "",
         f"{first_call:.1f} s",
         f"{_peak_bytes(workload) / 1e6:.1f} MB",
@@ -127,3 +127,7 @@ def _peak_bytes(workload):
 
 def _milliseconds(seconds):
     return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 1e-3 else 2}f} ms"
+
+
+def _ratio(ratio):
+    return f"{ratio:.{1 if ratio >= 1 else 2}f}x"

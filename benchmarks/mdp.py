@@ -1,6 +1,7 @@
-"""Solving MDPs at discount 0.99, every library at its default tolerance."""
+"""Planning under each criterion that a peer has, every library at its default tolerance."""
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,6 +10,46 @@ import probjax as pj
 from benchmarks.harness import Run, Workload
 
 DISCOUNT = 0.99
+HORIZON = 100
+
+
+class Tables(NamedTuple):
+    """A model in float64. `successors` is None if it is dense."""
+
+    successors: np.ndarray | None
+    probs: np.ndarray
+    rewards: np.ndarray
+
+    def ours(self):
+        dense = self.successors is None
+        transitions = self.probs if dense else pj.mdp.Sparse(self.successors, self.probs)
+        return pj.mdp.MDP(transitions, self.rewards, DISCOUNT)
+
+    def quantecon(self):
+        from quantecon.markov import DiscreteDP
+        from scipy.sparse import csr_matrix
+
+        if self.successors is None:
+            return DiscreteDP(self.rewards, self.probs, DISCOUNT)
+        (num_states, num_actions, width), size = self.probs.shape, self.rewards.size
+        entries = self.probs.ravel(), self.successors.ravel(), width * np.arange(size + 1)
+        pairs = np.divmod(np.arange(size), num_actions)
+        matrix = csr_matrix(entries, (size, num_states))
+        return DiscreteDP(self.rewards.ravel(), matrix, DISCOUNT, *pairs)
+
+    def mdpsolver(self, criterion, answer):
+        from mdpsolver import model
+
+        peer = model()
+        lists = {"tranMatProbs": self.probs.tolist(), "tranMatColumns": self.successors.tolist()}
+
+        def reset():
+            # A second solve would start from the first one's answer.
+            peer.initialize()
+            peer.mdp(discount=DISCOUNT, rewards=self.rewards.tolist(), **lists)
+
+        solve = partial(peer.solve, criterion=criterion)
+        return Run(solve, lambda _: answer(np.array(peer.getValueVector())), reset)
 
 
 def random_probs(rng, shape):
@@ -19,49 +60,16 @@ def random_probs(rng, shape):
 def random_sparse(num_states, num_actions, width):
     rng, shape = np.random.default_rng(0), (num_states, num_actions, width)
     successors = rng.integers(num_states, size=shape)
-    return sparse(successors, random_probs(rng, shape), rng.random(shape[:2]), target=2)
+    return Tables(successors, random_probs(rng, shape), rng.random(shape[:2]))
 
 
 def slippery_grid(side):
     text = "\n".join(["." * side] * (side - 1) + ["." * (side - 1) + "G"])
-    model = pj.problems.grid_world(text, step_reward=-1, rewards={"G": 0}, discount=DISCOUNT)
-    successors, probs = (
-        np.asarray(model.transitions.next_states),
-        np.array(model.transitions.probs, float),
-    )
+    model = pj.problems.grid_world(text, step_reward=-1, rewards={"G": 0})
+    probs = np.array(model.transitions.probs, float)
     rewards = np.array(model.rewards, float)[:, None].repeat(4, axis=1)
-    return sparse(successors, probs / probs.sum(-1, keepdims=True), rewards, target=3)
-
-
-def sparse(successors, probs, rewards, target):
-    num_states, num_actions, width = probs.shape
-
-    def quantecon():
-        from quantecon.markov import DiscreteDP
-        from scipy.sparse import csr_matrix
-
-        starts = width * np.arange(rewards.size + 1)
-        matrix = csr_matrix((probs.ravel(), successors.ravel(), starts), (rewards.size, num_states))
-        states, actions = np.divmod(np.arange(rewards.size), num_actions)
-        peer = DiscreteDP(rewards.ravel(), matrix, DISCOUNT, states, actions)
-        return Run(lambda: peer.solve("mpi", max_iter=10_000), lambda result: result.v)
-
-    def mdpsolver():
-        from mdpsolver import model
-
-        peer = model()
-        lists = {"tranMatProbs": probs.tolist(), "tranMatColumns": successors.tolist()}
-
-        def reset():
-            # A second solve would start from the first one's answer.
-            peer.initialize()
-            peer.mdp(discount=DISCOUNT, rewards=rewards.tolist(), **lists)
-
-        return Run(peer.solve, lambda _: peer.getValueVector(), reset)
-
-    ours = pj.mdp.MDP(pj.mdp.Sparse(successors, probs), rewards, DISCOUNT)
-    peers = {"quantecon": quantecon, "mdpsolver": mdpsolver}
-    return Workload(pj.mdp.solve, (ours,), lambda plan: plan.values, peers, target)
+    successors = np.asarray(model.transitions.next_states)
+    return Tables(successors, probs / probs.sum(-1, keepdims=True), rewards)
 
 
 def dense(num_states, num_actions, cancelling=False):
@@ -70,15 +78,86 @@ def dense(num_states, num_actions, cancelling=False):
     rewards = rng.random((num_states, num_actions))
     if cancelling:
         rewards = rng.normal(size=(num_states, 1)).repeat(num_actions, axis=1)
+    return Tables(None, probs, rewards)
+
+
+def discounted(build, target=2):
+    tables = build()
 
     def quantecon():
-        from quantecon.markov import DiscreteDP
+        peer = tables.quantecon()
+        return Run(lambda: peer.solve("mpi", max_iter=10_000), lambda result: result.v)
 
-        peer = DiscreteDP(rewards, probs, DISCOUNT)
-        return Run(lambda: peer.solve("mpi"), lambda result: result.v)
+    peers = {"quantecon": quantecon}
+    if tables.successors is not None:
+        peers["mdpsolver"] = partial(tables.mdpsolver, "discounted", lambda values: values)
+    return Workload(pj.mdp.solve, (tables.ours(),), lambda plan: plan.values, peers, target)
 
-    ours = pj.mdp.MDP(probs, rewards, DISCOUNT)
-    return Workload(pj.mdp.solve, (ours,), lambda plan: plan.values, {"quantecon": quantecon}, 2)
+
+def evaluation(build):
+    tables = build()
+    policy = np.random.default_rng(1).integers(tables.probs.shape[1], size=len(tables.probs))
+
+    def quantecon():
+        return Run(partial(tables.quantecon().evaluate_policy, policy), np.asarray)
+
+    arguments = tables.ours(), jax.numpy.asarray(policy)
+    return Workload(pj.mdp.evaluate, arguments, np.asarray, {"quantecon": quantecon}, 2)
+
+
+def finite(build):
+    tables = build()
+
+    def quantecon():
+        from quantecon.markov import backward_induction
+
+        return Run(partial(backward_induction, tables.quantecon(), HORIZON), lambda x: x[0][0])
+
+    solve = partial(pj.mdp.solve_finite, horizon=HORIZON)
+    return Workload(solve, (tables.ours(),), lambda plan: plan.values, {"quantecon": quantecon}, 2)
+
+
+def average(build):
+    tables = build()
+
+    def mdptoolbox():
+        from mdptoolbox.mdp import RelativeValueIteration
+
+        # Its default tolerance, 0.01, would not give an answer that agrees.
+        probs = np.ascontiguousarray(tables.probs.swapaxes(0, 1))
+        peer = RelativeValueIteration(probs, tables.rewards, epsilon=1e-4)
+
+        def reset():
+            peer.V, peer.gain, peer.iter = np.zeros(peer.S), 0, 0
+
+        return Run(peer.run, lambda _: peer.average_reward, reset)
+
+    def centred(values):
+        return values - values.mean()
+
+    solve, ours = pj.mdp.solve_average, (tables.ours(),)
+    if tables.successors is None:
+        return Workload(solve, ours, lambda plan: plan.gain[0], {"mdptoolbox": mdptoolbox}, 2)
+    # mdpsolver returns no gain, and a bias that is good to its own tolerance.
+    peers = {"mdpsolver": partial(tables.mdpsolver, "average", centred)}
+    return Workload(solve, ours, lambda plan: centred(plan.bias), peers, 2, tolerance=1e-2)
+
+
+def gradient(build):
+    """Beside our own solve: the ratio 0.33 is a gradient for the price of three solves."""
+    model = build().ours()
+
+    def mean_value(rewards, model):
+        return pj.mdp.solve(model.replace(rewards=rewards)).values.mean()
+
+    def solve():
+        return Run(lambda: pj.mdp.solve(model), lambda plan: plan.values.mean())
+
+    def answer(slopes):
+        return np.vdot(np.asarray(slopes, float), model.rewards)
+
+    slope = jax.jit(jax.grad(mean_value))
+    return Workload(slope, (model.rewards, model), answer, {"probjax": solve}, 0.33)
 
 
 def batch(num_models, num_states, num_actions):
@@ -87,10 +166,8 @@ def batch(num_models, num_states, num_actions):
     rewards = rng.random((num_models, num_states, num_actions))
 
     def quantecon():
-        from quantecon.markov import DiscreteDP
-
         # At these sizes policy iteration is its fastest method.
-        peers = [DiscreteDP(r, p, DISCOUNT) for r, p in zip(rewards, probs, strict=True)]
+        peers = [Tables(None, *pair).quantecon() for pair in zip(probs, rewards, strict=True)]
         return Run(lambda: [peer.solve("pi").v for peer in peers], np.stack)
 
     ours = pj.mdp.MDP(probs, rewards, np.full(num_models, DISCOUNT))
@@ -98,13 +175,30 @@ def batch(num_models, num_states, num_actions):
     return Workload(solve, (ours,), lambda plan: plan.values, {"quantecon": quantecon}, 10)
 
 
+NARROW = partial(random_sparse, 100_000, 4, 4)
+WIDE = partial(random_sparse, 100_000, 8, 8)
+GRID = partial(slippery_grid, 316)
+DENSE = partial(dense, 1000, 20)
+
 WORKLOADS = {
-    "MDP, sparse random, S=100k, A=4, B=4": partial(random_sparse, 100_000, 4, 4),
-    "MDP, sparse random, S=100k, A=8, B=8": partial(random_sparse, 100_000, 8, 8),
-    "MDP, sparse grid, 316 x 316": partial(slippery_grid, 316),
-    "MDP, dense, S=1,000, A=20": partial(dense, 1000, 20),
-    "MDP, dense, S=1,000, A=20, rewards that cancel": partial(dense, 1000, 20, cancelling=True),
+    "MDP, sparse random, S=100k, A=4, B=4": partial(discounted, NARROW),
+    "MDP, sparse random, S=100k, A=8, B=8": partial(discounted, WIDE),
+    "MDP, sparse grid, 316 x 316": partial(discounted, GRID, target=3),
+    "MDP, dense, S=1,000, A=20": partial(discounted, DENSE),
+    "MDP, dense, S=1,000, A=20, rewards that cancel": partial(discounted, partial(DENSE, True)),
+    "MDP, dense, S=30, A=4": partial(discounted, partial(dense, 30, 4)),
     "MDP, vmap over 1,000 with S=10, A=4": partial(batch, 1000, 10, 4),
     "MDP, vmap over 1,000 with S=20, A=4": partial(batch, 1000, 20, 4),
     "MDP, vmap over 1,000 with S=50, A=5": partial(batch, 1000, 50, 5),
+    "MDP evaluation, sparse grid": partial(evaluation, GRID),
+    "MDP evaluation, dense": partial(evaluation, DENSE),
+    "MDP over 100 steps, sparse random, A=4, B=4": partial(finite, NARROW),
+    "MDP over 100 steps, sparse grid": partial(finite, GRID),
+    "MDP over 100 steps, dense": partial(finite, DENSE),
+    "MDP average, sparse random, A=4, B=4": partial(average, NARROW),
+    "MDP average, sparse random, A=8, B=8": partial(average, WIDE),
+    "MDP average, dense": partial(average, DENSE),
+    "MDP gradient, sparse random, A=4, B=4": partial(gradient, NARROW),
+    "MDP gradient, sparse grid": partial(gradient, GRID),
+    "MDP gradient, dense": partial(gradient, DENSE),
 }

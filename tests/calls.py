@@ -54,7 +54,7 @@ def calls():
     scalars, end = [(1,), *[(1, 1)] * 5], [(), (81,), (), ()]
     model, em = [(2,), (2, 3), (2, 3, 3)], {"max_iters": 80, "tol": 1e-12}
     fit, beliefs = [*model, (), (81,), (), ()], [(3,), (3, 3), (3, 3), (3,)]
-    solution = [(6,), (6,), (6, 3), (), (), ()]
+    solution, policy = [(6,), (6,), (6, 3), (), (), ()], rng.dirichlet(np.ones(3), 6)
     return {
         gmm.log_prob: ((mixture, x), {}, [(60,)]),
         gmm.posterior: ((mixture, x), {}, [(60, 2)]),
@@ -113,8 +113,17 @@ def calls():
         lds.update: ((system, belief, np.array([1.0, np.nan])), {}, beliefs),
         lds.sample: ((key, system), {"num_steps": 9}, [(9, 3), (9, 2)]),
         mdp.backup: ((sparse, rng.normal(size=6)), {}, [(6, 3)]),
-        mdp.evaluate: ((dense, rng.dirichlet(np.ones(3), 6)), {}, [(6,)]),
+        mdp.evaluate: ((dense, policy), {}, [(6,)]),
         mdp.solve: ((sparse,), {}, solution),
         mdp.value_iteration: ((dense,), {}, solution),
-        mdp.policy_iteration: ((dense,), {}, solution),
+        mdp.policy_iteration: (
+            (sparse,),
+            {"outcome": "worst", "temperature": 0.5},
+            [*solution, (6, 3)],
+        ),
+        mdp.occupancy: ((sparse, policy, rng.dirichlet(np.ones(6))), {}, [(6, 3)]),
+        mdp.solve_finite: ((dense,), {"horizon": 4}, [(6,), (6,), (4, 6)]),
+        mdp.evaluate_finite: ((sparse, policy), {"horizon": 4}, [(6,), (6,)]),
+        mdp.solve_average: ((sparse,), {}, [(6,), (6,), (6,), (), ()]),
+        mdp.evaluate_average: ((dense, policy), {}, [(6,), (6,)]),
     }

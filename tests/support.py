@@ -67,5 +67,9 @@ def derivatives(function):
     return jax.jit(lambda t: jax.jvp(jax.grad(function), (t,), (1.0,)))(0.0)
 
 
+def assert_bounded(plan, truth):
+    assert np.abs(np.asarray(plan.values, float) - truth).max() <= plan.error_bound
+
+
 def moved(tree, direction, t):
     return jax.tree.map(lambda x, d: x + t * d, tree, direction)

@@ -58,57 +58,67 @@ def _(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
     return known_value(function, value, params), jax.jvp(function, (params,), (tangents[1],))[1]
 
 
-def sum_series(apply: Linear, b: Array, max_terms: int | Array, rtol: Any) -> tuple[Array, Array]:
+def largest(x: Array) -> Array:
+    return jnp.abs(x).max()
+
+
+def total_size(x: Array) -> Array:
+    """The size that suits a measure, such as the visits to each state, which may spread thin."""
+    return jnp.abs(x).sum()
+
+
+def sum_series(
+    apply: Linear, b: Array, max_terms: int | Array, rtol: Any, norm: Linear = largest
+) -> tuple[Array, Array]:
     """b + apply(b) + apply(apply(b)) + ..., and whether the terms fell to `rtol` of the first."""
-    total, _, converged = _partial_sum(apply, b, max_terms, rtol * jnp.abs(b).max())
+    total, _, converged = _partial_sum(apply, b, max_terms, rtol * norm(b), norm)
     return total, converged
 
 
-def sum_tapered(apply: Linear, b: Array, max_terms: int, rtol: Any) -> tuple[Array, Array]:
+def sum_tapered(
+    apply: Linear, b: Array, max_terms: int, rtol: Any, norm: Linear = largest
+) -> tuple[Array, Array]:
     """Like `sum_series`, but the terms may also go round in circles instead of falling.
 
     Each round adds n terms in full and n with falling weights, and starts again from what they
     leave. That cancels any period up to about n, so n doubles whenever a round gains little.
     """
-    small = rtol * jnp.abs(b).max()
+    small = rtol * norm(b)
 
     def add_round(state: Any) -> Any:
-        total, rest, _, n, num_terms = state
-        head, last, converged = _partial_sum(apply, rest, n, small)
+        total, rest, size, n, num_terms = state
+        head, last, converged = _partial_sum(apply, rest, n, small, norm)
 
         def add_term(k: Array, sums: Any) -> Any:
             tail, terms, term = sums
             term = apply(term)
             return tail + (n - 1 - k) / n * term, terms + term, term
 
-        zeros = jnp.zeros_like(b)
-        tail, terms, _ = lax.fori_loop(
-            0, jnp.where(converged, 0, n), add_term, (zeros, zeros, last)
-        )
-        size = jnp.abs(terms).max() / n
-        longer = jnp.where(size > jnp.abs(rest).max() / 8, 2 * n, n)
-        return total + (head + tail), terms / n, size, longer, num_terms + 2 * n
+        start = jnp.zeros_like(b), jnp.zeros_like(b), last
+        tail, terms, _ = lax.fori_loop(0, jnp.where(converged, 0, n), add_term, start)
+        longer = jnp.where(norm(terms) / n > size / 8, 2 * n, n)
+        return total + (head + tail), terms / n, norm(terms) / n, longer, num_terms + 2 * n
 
     total, _, size, _, _ = lax.while_loop(
         lambda state: (state[2] > small) & (state[4] < max_terms),
         add_round,
-        (jnp.zeros_like(b), b, jnp.abs(b).max(), _FIRST_ROUND, 0),
+        (jnp.zeros_like(b), b, norm(b), _FIRST_ROUND, 0),
     )
     return total, size <= small
 
 
-def _partial_sum(apply: Linear, b: Array, max_terms: Any, small: Array) -> tuple[Array, ...]:
+def _partial_sum(
+    apply: Linear, b: Array, max_terms: Any, small: Array, norm: Linear
+) -> tuple[Array, Array, Array]:
     """The sum so far, its last term, and whether that is `small`."""
 
     def add_term(state: Any) -> Any:
         total, term, _, num_terms = state
         term = apply(term)
-        return total + term, term, jnp.abs(term).max(), num_terms + 1
+        return total + term, term, norm(term), num_terms + 1
 
     total, term, size, _ = lax.while_loop(
-        lambda state: (state[2] > small) & (state[3] < max_terms),
-        add_term,
-        (b, b, jnp.abs(b).max(), 0),
+        lambda state: (state[2] > small) & (state[3] < max_terms), add_term, (b, b, norm(b), 0)
     )
     return total, term, size <= small
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from probjax._core.batching import update_if
-from probjax._numerics.fixed_point import Linear, sum_series, transposed
+from probjax._numerics.fixed_point import Linear, largest, sum_series, total_size, transposed
 from probjax.mdp._dynamics import Dynamics, is_sure, take
 
 # Beyond this a sparse model never becomes a matrix.
@@ -94,7 +94,8 @@ def solve_exactly(dynamics: Dynamics, discounts: Float[Array, " S"], b: Array) -
         return x + chain.level(chain.look_ahead(x)) / decay
 
     def differences(sweep: Linear, b: Array, backward: bool) -> Array:
-        x, converged = sum_series(sweep, b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps)
+        norm = total_size if backward else largest
+        x, converged = sum_series(sweep, b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps, norm)
         if budget is None:
             return jnp.where(converged, x, jnp.nan)
 

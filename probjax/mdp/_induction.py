@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._core.batching import update_if
-from probjax._numerics.compensated import accumulate
+from probjax._numerics.compensated import two_sum
 from probjax._numerics.scan import split_varying
 from probjax.mdp._bellman import Policy, Problem, log_policy, prepare
 from probjax.mdp._dynamics import greedy, row_sums
@@ -157,10 +157,10 @@ def _back_up(
 
 def _moved(total: _Total, backed_up: Array, discount: Array | int) -> tuple[_Total, Array]:
     """The total one step earlier, and whether its differences changed by more than rounding."""
-    level = accumulate(total[1:], (discount - 1) * (total.level + total.error))
+    level, error = two_sum(total.level, discount * total.error + (discount - 1) * total.level)
     # The level is the total nearest to 0, so no state's difference is larger than its total.
-    shift = jnp.clip(-(level[0] + level[1]), backed_up.min(), backed_up.max())
+    shift = jnp.clip(-(level + error), backed_up.min(), backed_up.max())
     differences = backed_up - shift
     noise = 8 * unit_roundoff(shift) * jnp.abs(shift)
     changed = ~(jnp.abs(differences - total.differences) <= noise).all()
-    return _Total(differences, *accumulate(level, shift)), changed
+    return _Total(differences, *two_sum(level, error + shift)), changed

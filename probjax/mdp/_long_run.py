@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._core.batching import update_if
-from probjax._numerics.fixed_point import Linear, sum_tapered, transposed
+from probjax._numerics.fixed_point import Linear, largest, sum_tapered, total_size, transposed
 from probjax.mdp._chain import MAX_SWEEPS, sweeps_per_factorization
 from probjax.mdp._dynamics import Dynamics, take
 from probjax.mdp._graph import find_roots
@@ -55,8 +55,8 @@ def _solve(chain: Dynamics, roots: Int[Array, " S"], b: Array) -> Array:
         return identity * moves.sum(1) - moves + identity[roots]
 
     def solve(backward: bool, _: Linear, b: Array) -> Array:
-        step = transposed(sweep) if backward else sweep
-        x, converged = sum_tapered(step, b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps)
+        step, norm = (transposed(sweep), total_size) if backward else (sweep, largest)
+        x, converged = sum_tapered(step, b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps, norm)
         if budget is None:
             return jnp.where(converged, x, jnp.nan)
         return update_if(

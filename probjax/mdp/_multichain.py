@@ -105,11 +105,11 @@ def _first_policy(problem: Problem, max_iters: int) -> tuple[Int[Array, " S"], I
         # Where nothing is known yet all actions tie. Taking turns lets news in from all sides.
         best, policy = greedy(q_values, num_iters)
         rises = best - guess
-        margin = 16 * unit_roundoff(best) * jnp.abs(best).max()
+        margin = 2 * _SWEEPS * unit_roundoff(best) * jnp.abs(best).max()
         changed = jnp.where((best > pick(q_values, old) + margin).any(), num_iters, changed)
         # The best gain lies among the rises. If they stay apart, news may still be on its way.
-        go_on = (jnp.ptp(rises) > _NEAR * jnp.abs(rises).max()) & (num_iters <= 1.5 * changed)
-        go_on &= num_iters < min(max_iters, 2 * len(guess) + 20)
+        go_on = jnp.ptp(rises) > _NEAR * jnp.abs(rises).max() + margin
+        go_on &= (num_iters <= 1.5 * changed) & (num_iters < min(max_iters, 2 * len(guess) + 20))
 
         def evaluate() -> Array:
             chain = Chain(problem.dynamics.under(policy), jnp.ones_like(guess), jnp.array(True))

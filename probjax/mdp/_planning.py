@@ -157,8 +157,8 @@ def occupancy(
     _report(unbounded, jnp.isfinite(visits).all(), "the policy may never end: it stays in state {}")
     # Rounding can leave a state that is never visited just below 0.
     visits = known_value(lambda x: x, jnp.maximum(visits, 0), visits)
-    visits = jnp.where(over, 0, visits) * jnp.where(unbounded < 0, 1, jnp.nan)
-    return visits[:, None] * (is_chosen(problem.rewards, policy).T if policy.ndim == 1 else policy)
+    weights = is_chosen(problem.rewards, policy).T if policy.ndim == 1 else policy
+    return jnp.where(over, 0, visits)[:, None] * weights * jnp.where(unbounded < 0, 1, jnp.nan)
 
 
 def _prepare(model: MDP, outcome: str, temperature: Array | float) -> Problem:

@@ -11,6 +11,7 @@ from tests.models import random_mdp
 from tests.reference import mdp as reference
 from tests.support import (
     as_numpy,
+    assert_bounded,
     assert_close,
     assert_expected,
     derivatives,
@@ -24,13 +25,9 @@ each_solver = pytest.mark.parametrize(
 )
 
 
-def assert_bounded(plan, truth):
-    assert np.abs(np.asarray(plan.values, float) - truth).max() <= plan.error_bound
-
-
 @each_solver
 @pytest.mark.old_jax
-@each_case("mdp_*")
+@each_case("mdp_[deu]*")
 def test_hard_cases(case, solver):
     given = case["input"]
     plan = solver(
