@@ -163,10 +163,7 @@ def has_finite_sum(array: Array) -> Array:
 
 
 def _extremes_in_range(indices: Array, start: int, stop: int) -> Array:
-    if indices.dtype != jnp.int32:
-        return (indices.min() >= start) & (indices.max() < stop)
-    # Unsigned, an index below the start is very large, so one pass will do.
-    return (indices - jnp.int32(start)).view(jnp.uint32).max() < jnp.uint32(stop - start)
+    return (indices.min() >= start) & (indices.max() < stop)
 
 
 def _has_every_column(rows: Array) -> Array:

@@ -3,6 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from probjax._numerics.linalg import fold
+
+_GROUPS = 16
+
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """The rounded a + b, and its exact error (Knuth)."""
@@ -52,12 +56,25 @@ def accurate_sum(terms: list[Array]) -> tuple[Array, Array]:
     return total, correction
 
 
-def accurate_reduce(total: Array, correction: Array, axis: int) -> tuple[Array, Array]:
-    """Add up the pairs of `accurate_sum` along an axis, keeping their precision."""
+def accurate_reduce(total: Array, correction: Array) -> tuple[Array, Array]:
+    """Add up the pairs of `accurate_sum` along the last axis, keeping their precision."""
 
     def add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         high, error = two_sum(a[0], b[0])
         return high, a[1] + b[1] + error
 
+    pair, width = (total, correction), total.shape[-1]
+    if width > _GROUPS:
+        # XLA's own reduction of pairs is scalar code, so most of the work is written out.
+        size = -(-width // _GROUPS)
+        padding = [(0, 0)] * (total.ndim - 1) + [(0, size * _GROUPS - width)]
+        pair = lax.optimization_barrier([jnp.pad(x, padding) for x in pair])
+        groups = zip(*(jnp.split(x, _GROUPS, axis=-1) for x in pair), strict=True)
+        pair = lax.optimization_barrier(fold(add, list(groups)))
     zero = jnp.zeros((), total.dtype)
-    return lax.reduce((total, correction), (zero, zero), add, (axis,))
+    return lax.reduce(pair, (zero, zero), add, (total.ndim - 1,))
+
+
+def accurate_depth(width: int) -> int:
+    """The most additions that one term goes through in `accurate_reduce`."""
+    return min(width, _GROUPS) + width // _GROUPS

@@ -68,10 +68,13 @@ def total_size(x: Array) -> Array:
 
 
 def sum_series(
-    apply: Linear, b: Array, max_terms: int | Array, rtol: Any, norm: Linear = largest
+    steps: list[Linear], b: Array, max_terms: int | Array, rtol: Any, norm: Linear = largest
 ) -> tuple[Array, Array]:
-    """b + apply(b) + apply(apply(b)) + ..., and whether the terms fell to `rtol` of the first."""
-    total, _, converged = _partial_sum(apply, b, max_terms, rtol * norm(b), norm)
+    """b + A b + A A b + ..., and whether the terms fell to `rtol` of the first.
+
+    Each of the `steps` applies A. They take turns, and a term is measured only after the last.
+    """
+    total, _, converged = _partial_sum(steps, b, max_terms, rtol * norm(b), norm)
     return total, converged
 
 
@@ -87,7 +90,7 @@ def sum_tapered(
 
     def add_round(state: Any) -> Any:
         total, rest, size, n, num_terms = state
-        head, last, converged = _partial_sum(apply, rest, n, small, norm)
+        head, last, converged = _partial_sum([apply], rest, n, small, norm)
 
         def add_term(k: Array, sums: Any) -> Any:
             tail, terms, term = sums
@@ -108,14 +111,16 @@ def sum_tapered(
 
 
 def _partial_sum(
-    apply: Linear, b: Array, max_terms: Any, small: Array, norm: Linear
+    steps: list[Linear], b: Array, max_terms: Any, small: Array, norm: Linear
 ) -> tuple[Array, Array, Array]:
     """The sum so far, its last term, and whether that is `small`."""
 
     def add_term(state: Any) -> Any:
         total, term, _, num_terms = state
-        term = apply(term)
-        return total + term, term, norm(term), num_terms + 1
+        for step in steps:
+            term = step(term)
+            total += term
+        return total, term, norm(term), num_terms + len(steps)
 
     total, term, size, _ = lax.while_loop(
         lambda state: (state[2] > small) & (state[3] < max_terms), add_term, (b, b, norm(b), 0)
@@ -133,7 +138,7 @@ def solve_contraction(apply: Linear, b: Array, max_terms: int) -> Array:
 
     def solve(matvec: Linear, rhs: Array) -> Array:
         rtol = jnp.finfo(rhs.dtype).eps
-        total, converged = sum_series(lambda x: x - matvec(x), rhs, max_terms, rtol)
+        total, converged = sum_series([lambda x: x - matvec(x)], rhs, max_terms, rtol)
         return jnp.where(converged, total, jnp.nan)
 
     return lax.custom_linear_solve(lambda x: x - apply(x), b, solve, solve)

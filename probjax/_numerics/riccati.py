@@ -191,8 +191,8 @@ def _residual(equation: Riccati, gain: Array, P: Array) -> Array:
 
 def _product(a: Pair, b: Pair) -> Pair:
     """The product of two matrices, each a value and a correction."""
-    terms = accurate_sum(exact_products(a[0][:, :, None], b[0][None]))
-    total, correction = accurate_reduce(*terms, axis=1)
+    terms = accurate_sum(exact_products(a[0][:, None], b[0].T))
+    total, correction = accurate_reduce(*terms)
     return total, correction + a[0] @ b[1] + a[1] @ b[0]
 
 

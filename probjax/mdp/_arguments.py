@@ -4,12 +4,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, instance_of, one_of
 from probjax._core.arrays import as_array, as_floats, as_indices
-from probjax._numerics.linalg import min_last
 from probjax.mdp._dynamics import row_sums
 from probjax.mdp._model import MDP, Sparse, allowed_actions, probabilities
 
@@ -150,9 +149,9 @@ def _is_reward(rewards: Array) -> Array:
 def _is_transition(probs: Array, rewards: Array) -> Array:
     """A forbidden action's row need not sum to 1."""
     sums = row_sums(probs)
-    valid = checks.is_one(sums) & (min_last(lax.stop_gradient, probs) >= 0)
     allowed = allowed_actions(probs, rewards)
-    return valid | (~(allowed.any(0) if allowed.ndim > sums.ndim else allowed) & jnp.isfinite(sums))
+    allowed = allowed.any(0) if allowed.ndim > sums.ndim else allowed
+    return checks.is_one(sums) | (~allowed & jnp.isfinite(sums))
 
 
 def _has_action(probs: Array, rewards: Array) -> Array:

@@ -38,18 +38,22 @@ class Chain(NamedTuple):
     def is_deterministic(self) -> bool:
         return self.dynamics.successors is not None and self.dynamics.probs.shape[1:] == (1, 1)
 
-    def look_ahead(self, x: Array) -> Array:
-        return self.discounts * self.dynamics.expect(x).sum(0)
+    def sweeps(self, backward: bool = False) -> tuple[Linear, Linear]:
+        """x -> discounts * P x, and the same less its level; or their transposes."""
+        step = self.dynamics.stepper(self.discounts, backward)
 
-    def sweep(self, x: Array) -> Array:
-        ahead = self.look_ahead(x)
-        return ahead - self.level(ahead)
+        def differences(x: Array) -> Array:
+            return x - self.level(x)
+
+        if backward:
+            return step, lambda x: step(differences(x))
+        return step, lambda x: differences(step(x))
 
     def level(self, x: Array) -> Array:
         return jnp.where(self.levelled, x.mean(0), 0)
 
     def matrix(self) -> Float[Array, "S S"]:
-        """The matrix of x - sweep(x)."""
+        """The matrix of x - sweep(x), with the level taken out."""
         rows = self.discounts[:, None] * self.dynamics.matrix()
         return jnp.eye(len(rows), dtype=rows.dtype) - rows + self.level(rows)
 
@@ -65,12 +69,14 @@ def sweeps_per_factorization(dynamics: Dynamics) -> int | None:
 def solve_differences(
     chain: Chain, b: Array, max_sweeps: Array | int, rtol: Array | float, may_factor: Array | bool
 ) -> Array:
-    """Approximate the x with x = b + chain.sweep(x), factorising if sweeps prove slow."""
+    """Approximate x = b + discounts * P x up to its level, factorising if sweeps prove slow."""
     if chain.is_deterministic:
         return _sum_paths(chain, b, backward=False)
-    x, converged = sum_series(chain.sweep, b, max_sweeps, rtol)
+    step, sweep = chain.sweeps()
     if sweeps_per_factorization(chain.dynamics) is None:
-        return x
+        # Levelling and measuring a term take as long as a sparse step, so they are done seldom.
+        return sum_series([step, step, step, sweep], b, max_sweeps, rtol)[0]
+    x, converged = sum_series([sweep], b, max_sweeps, rtol)
 
     def factor() -> Array:
         exact, horizons = jnp.linalg.solve(chain.matrix(), jnp.stack([b, jnp.ones_like(b)], 1)).T
@@ -91,11 +97,11 @@ def solve_exactly(dynamics: Dynamics, discounts: Float[Array, " S"], b: Array) -
 
     def add_level(x: Array) -> Array:
         decay = jnp.where(chain.levelled, 1 - discounts[0], 1)
-        return x + chain.level(chain.look_ahead(x)) / decay
+        return x + chain.level(chain.sweeps()[0](x)) / decay
 
-    def differences(sweep: Linear, b: Array, backward: bool) -> Array:
-        norm = total_size if backward else largest
-        x, converged = sum_series(sweep, b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps, norm)
+    def differences(b: Array, backward: bool) -> Array:
+        steps, norm = [chain.sweeps(backward)[1]], total_size if backward else largest
+        x, converged = sum_series(steps, b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps, norm)
         if budget is None:
             return jnp.where(converged, x, jnp.nan)
 
@@ -107,15 +113,17 @@ def solve_exactly(dynamics: Dynamics, discounts: Float[Array, " S"], b: Array) -
     def solve(_: Linear, b: Array) -> Array:
         if chain.is_deterministic:
             return _sum_paths(whole, b, backward=False)
-        return add_level(differences(chain.sweep, stays * b, backward=False))
+        return add_level(differences(stays * b, backward=False))
 
     def solve_transposed(_: Linear, b: Array) -> Array:
         if chain.is_deterministic:
             return _sum_paths(whole, b, backward=True)
-        return stays * differences(transposed(chain.sweep), transposed(add_level)(b), backward=True)
+        return stays * differences(transposed(add_level)(b), backward=True)
 
     # The level relies on rows that sum to 1, so it must stay out of what is differentiated.
-    return lax.custom_linear_solve(lambda x: x - whole.look_ahead(x), b, solve, solve_transposed)
+    return lax.custom_linear_solve(
+        lambda x: x - discounts * dynamics.expect(x).sum(0), b, solve, solve_transposed
+    )
 
 
 def _sum_paths(chain: Chain, b: Array, backward: bool) -> Array:

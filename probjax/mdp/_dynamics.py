@@ -99,6 +99,26 @@ class Dynamics(NamedTuple):
         arrays = self.scales.T[..., None] * self.probs, self.successors
         return Dynamics.of(*(array.reshape(len(array), 1, -1) for array in arrays))
 
+    def stepper(
+        self, discounts: Array | int = 1, backward: bool = False
+    ) -> Callable[[Array], Array]:
+        """The map from x to discounts * P x of a Markov chain, or its transpose, for many uses."""
+        probs, successors, factors = self.probs, self.successors, self.scales * discounts
+        if successors is None:
+            rows, factors = probs[:, 0], factors[0]
+            return lambda x: dot(factors * x, rows) if backward else factors * dot(rows, x)
+        weights = probs * factors.T[..., None]
+
+        def pull(x: Array) -> Array:
+            by_action = sum_last(lambda w, s: w * take(x, s), weights, successors)
+            return sum_last(lambda part: part, by_action)
+
+        def push(x: Array) -> Array:
+            places, flows = jnp.zeros_like(x).at[successors.ravel()], weights * x[:, None, None]
+            return places.add(flows.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
+
+        return push if backward else pull
+
     def matrix(self) -> Float[Array, "S S"]:
         """The transition matrix of a Markov chain."""
         rows = self.probs * self.scales.T[..., None]
@@ -109,8 +129,11 @@ class Dynamics(NamedTuple):
 
 
 def row_sums(probs: Float[Array, "*T S A B"]) -> Float[Array, "*T S A"]:
-    """Divided by these, rows are rid of rounding but differentiated as given."""
-    return sum_last(lax.stop_gradient, probs)
+    """Divided by these, rows are rid of rounding but differentiated as given.
+
+    A negative entry is magnified, so that the one pass shows every fault in a row.
+    """
+    return sum_last(lambda p: jnp.minimum(p, p * 2.0**60), lax.stop_gradient(probs))
 
 
 def is_sure(chances: Array) -> Array:
@@ -147,6 +170,6 @@ def greedy(
     return best, (jnp.where(q_values == best, ranks, size - 1).min(0) + first) % size
 
 
-def take(array: Array, indices: Array) -> Array:
+def take(array: Array, indices: Array | tuple[Array, ...]) -> Array:
     # XLA clamps indices itself, and a bad one has spoiled the result already.
     return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -100,9 +100,14 @@ def _iterate(task: Task, stage: Stage, found: Iterate) -> Iterate:
         residuals = rises - gain
         level = jnp.where(levelled, discount * gain / (1 - discount), 0)
         values = stage.base + (best + level)
-        # An error in a reward matters only as far as it could make its action count.
-        errors = stage.errors - jnp.maximum(best - contention(problem) - q_values, 0)
-        parts = Parts(residuals, guess, future, best, level, values, jnp.maximum(errors, 0))
+
+        def reward_error() -> Array:
+            # An error in a reward matters only as far as it could make its action count.
+            return (stage.errors - jnp.maximum(best - contention(problem) - q_values, 0)).max()
+
+        inexact = (stage.number > 0) | (task.reward_errors is not None)
+        error = update_if(inexact, reward_error, jnp.zeros_like(gain))
+        parts = Parts(residuals, guess, future, best, level, values, error)
         tol = default_tolerance(task, values, policy)
         verdict = judge(task, stage, last.verdict, parts, tol, num_iters)
         verdict = verdict._replace(stalled=verdict.stalled & ~starting)

@@ -45,8 +45,8 @@ def gain_and_bias(
 def _solve(chain: Dynamics, roots: Int[Array, " S"], b: Array) -> Array:
     budget = sweeps_per_factorization(chain)
 
-    def sweep(x: Array) -> Array:
-        return chain.expect(x)[0] - take(x, roots)
+    def at_roots(x: Array) -> Array:
+        return take(x, roots)
 
     def matrix() -> Array:
         # The chance of leaving is summed, not subtracted from 1, so that rare moves keep digits.
@@ -55,8 +55,11 @@ def _solve(chain: Dynamics, roots: Int[Array, " S"], b: Array) -> Array:
         return identity * moves.sum(1) - moves + identity[roots]
 
     def solve(backward: bool, _: Linear, b: Array) -> Array:
-        step, norm = (transposed(sweep), total_size) if backward else (sweep, largest)
-        x, converged = sum_tapered(step, b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps, norm)
+        step, norm = chain.stepper(backward=backward), total_size if backward else largest
+        level = transposed(at_roots) if backward else at_roots
+        x, converged = sum_tapered(
+            lambda x: step(x) - level(x), b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps, norm
+        )
         if budget is None:
             return jnp.where(converged, x, jnp.nan)
         return update_if(
@@ -64,7 +67,7 @@ def _solve(chain: Dynamics, roots: Int[Array, " S"], b: Array) -> Array:
         )
 
     return lax.custom_linear_solve(
-        lambda x: take(x, roots) - chain.drift(x)[0],
+        lambda x: at_roots(x) - chain.drift(x)[0],
         b,
         functools.partial(solve, False),
         functools.partial(solve, True),

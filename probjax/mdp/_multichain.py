@@ -98,6 +98,8 @@ def _first_policy(problem: Problem, max_iters: int) -> tuple[Int[Array, " S"], I
     guess, policy = greedy(problem.rewards)
     if len(problem.rewards) == 1:
         return policy, jnp.int32(0)
+    # A dense model mixes in a step or two, so a backup costs more than an exact evaluation.
+    near = _NEAR if problem.dynamics.successors is not None else _NEAR**0.5
 
     def advance(state: tuple) -> tuple:
         guess, old, num_iters, changed, _ = state
@@ -108,12 +110,15 @@ def _first_policy(problem: Problem, max_iters: int) -> tuple[Int[Array, " S"], I
         margin = 2 * _SWEEPS * unit_roundoff(best) * jnp.abs(best).max()
         changed = jnp.where((best > pick(q_values, old) + margin).any(), num_iters, changed)
         # The best gain lies among the rises. If they stay apart, news may still be on its way.
-        go_on = jnp.ptp(rises) > _NEAR * jnp.abs(rises).max() + margin
+        go_on = jnp.ptp(rises) > near * jnp.abs(rises).max() + margin
         go_on &= (num_iters <= 1.5 * changed) & (num_iters < min(max_iters, 2 * len(guess) + 20))
 
         def evaluate() -> Array:
             chain = Chain(problem.dynamics.under(policy), jnp.ones_like(guess), jnp.array(True))
-            return guess + sum_tapered(chain.sweep, rises - rises.mean(), _SWEEPS, _SWEEP_RTOL)[0]
+            return (
+                guess
+                + sum_tapered(chain.sweeps()[1], rises - rises.mean(), _SWEEPS, _SWEEP_RTOL)[0]
+            )
 
         return update_if(go_on, evaluate, guess), policy, num_iters + 1, changed, go_on
 

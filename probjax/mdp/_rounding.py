@@ -2,16 +2,24 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from probjax._numerics.compensated import accurate_reduce, accurate_sum, exact_products
+from probjax._numerics.compensated import (
+    accurate_depth,
+    accurate_reduce,
+    accurate_sum,
+    exact_products,
+)
 from probjax.mdp._bellman import Problem
-from probjax.mdp._dynamics import greedy, is_chosen
+from probjax.mdp._dynamics import take
 
 # An action this many temperatures behind has a weight below float64's precision.
 _NEGLIGIBLE = 40
+# Advantages are recomputed for about this many successors at a time, which stay in the cache.
+_CHUNK = 2**17
 
 
 def unit_roundoff(array: Array) -> float:
@@ -52,25 +60,23 @@ def advantages(
     """backup(values) - values, with bounds on its errors beyond a few roundings of the result.
 
     As rewards, these advantages make an MDP whose optimal values are just what `values` lacks.
-    They are recomputed in twice the precision, one action per state at a time, until those left
-    trail the best by more than the `errors` of their `estimates`.
+    They are recomputed in twice the precision, unless they trail the best by well over the
+    `errors` of their `estimates`.
     """
+    allowed = problem.rewards != -jnp.inf
+    errors = jnp.where(allowed, errors, 0)
+    contending = allowed & (estimates + 3 * errors >= estimates.max(0) - contention(problem))
+    size = min(max(_CHUNK // problem.dynamics.probs.shape[2], 1), contending.size)
+    # The last chunk is filled up with the first pair, which it does no harm to recompute.
+    pairs = jnp.flatnonzero(contending, size=contending.size + size).astype(jnp.int32)
 
-    def contender(table: Array, errors: Array, done: Array) -> tuple[Array, Array]:
-        hopes, actions = greedy(jnp.where(done, -jnp.inf, table + 3 * errors))
-        assured = jnp.where(done, table, -jnp.inf).max(0) - contention(problem)
-        return actions, (hopes > assured).any()
+    def recompute(chunk: Array, tables: tuple[Array, Array]) -> tuple[Array, Array]:
+        actions, states = divmod(lax.dynamic_slice_in_dim(pairs, chunk * size, size), len(values))
+        exact, error = _exact_advantages(problem, values, states, actions)
+        return tables[0].at[actions, states].set(exact), tables[1].at[actions, states].set(error)
 
-    def recompute(state: tuple) -> tuple:
-        table, errors, done, actions, _ = state
-        exact, error = _exact_advantages(problem.following(actions), values)
-        new = is_chosen(table, actions) & ~done
-        known = jnp.where(new, exact, table), jnp.where(new, error, errors), done | new
-        return *known, *contender(*known)
-
-    forbidden = problem.rewards == -jnp.inf
-    known = jnp.where(forbidden, -jnp.inf, estimates), jnp.where(forbidden, 0, errors), forbidden
-    return lax.while_loop(lambda state: state[4], recompute, (*known, *contender(*known)))[:2]
+    table, errors = lax.fori_loop(0, -(-contending.sum() // size), recompute, (estimates, errors))
+    return jnp.where(allowed, table, -jnp.inf), jnp.where(allowed, errors, 0)
 
 
 def payment_advantages(problem: Problem, values: Array) -> tuple[Float[Array, "S A B"], Array]:
@@ -86,27 +92,30 @@ def _capped(rewards: Array) -> Array:
     return jnp.maximum(rewards, jnp.finfo(rewards.dtype).min / 8)
 
 
-def _exact_advantages(problem: Problem, values: Array) -> tuple[Float[Array, "A S"], Array]:
-    dynamics, discount = problem.dynamics, problem.discount
+def _exact_advantages(
+    problem: Problem, values: Array, states: Int[Array, " N"], actions: Int[Array, " N"]
+) -> tuple[Float[Array, " N"], Float[Array, " N"]]:
+    arrays = problem.dynamics.probs, problem.dynamics.successors, problem.payments
+    probs, successors, payments = jax.tree.map(lambda x: take(x, (states, actions)), arrays)
 
-    def total(terms: list[Array]) -> list[Array]:
-        return [x.T for x in accurate_reduce(*accurate_sum(terms), axis=2)]
+    def total(terms: list[Array]) -> tuple[Array, Array]:
+        return accurate_reduce(*accurate_sum(terms))
 
-    def times(factor: Array, pair: list[Array]) -> list[Array]:
+    def times(factor: Array, pair: tuple[Array, Array]) -> list[Array]:
         return [*exact_products(factor, pair[0]), factor * pair[1]]
 
     # Everything is multiplied by the row's exact sum, so that no division rounds a large term.
-    mass = total([dynamics.probs])
-    future = total(exact_products(dynamics.probs, dynamics.at_successors(values)))
-    if problem.payments is None:
-        income = times(_capped(problem.rewards), mass)
+    mass = total([probs])
+    future = total(
+        exact_products(probs, values if successors is None else take(values, successors))
+    )
+    sizes = jnp.full_like(mass[0], 3 * jnp.abs(values).max())
+    if payments is None:
+        income = times(_capped(problem.rewards[actions, states]), mass)
     else:
-        income = total(exact_products(dynamics.probs, _capped(problem.payments)))
-    high, low = accurate_sum([*times(discount, future), *times(-values, mass), *income])
-    result = (high + low) / (mass[0] + mass[1])
-
-    # Zeros add no rounding, which matters for a sparse model that is stored densely. Counting
-    # by arithmetic needs no array of the model's size.
-    num_terms = jnp.minimum(dynamics.probs * jnp.finfo(values.dtype).max, 1).sum(2).T
-    sizes = 3 * jnp.abs(values).max() + (0 if problem.payments is None else problem.stakes())
-    return result, jnp.square((num_terms + 20) * unit_roundoff(values)) * sizes
+        income = total(exact_products(probs, _capped(payments)))
+        sizes += (probs * jnp.abs(_capped(payments))).sum(1)
+    terms = [*times(problem.discount, future), *times(-values[states], mass), *income]
+    high, low = accurate_sum(terms)
+    roundoff = (accurate_depth(probs.shape[1]) + 20) * unit_roundoff(values)
+    return (high + low) / (mass[0] + mass[1]), roundoff**2 * sizes

@@ -78,7 +78,7 @@ class Parts(NamedTuple):
     best: Array
     level: Array
     values: Array
-    errors: Array
+    error: Array
 
 
 class Verdict(NamedTuple):

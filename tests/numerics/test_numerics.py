@@ -59,7 +59,7 @@ def test_a_compiled_dot_product_keeps_twice_the_precision():
     @jax.jit
     def dot(a, b):
         return compensated.accurate_reduce(
-            *compensated.accurate_sum(compensated.exact_products(a, b)), 0
+            *compensated.accurate_sum(compensated.exact_products(a, b))
         )
 
     exact = sum(Fraction(float(x)) * Fraction(float(y)) for x, y in zip(a, b, strict=True))
