@@ -4,16 +4,20 @@ Tables over actions and states are [A, S] here, so that operations run along the
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from probjax._numerics.linalg import dot, min_last, sum_last
+from probjax._numerics.linalg import dot, fold, min_last, sum_last
 
 T = TypeVar("T")
+
+# XLA clamps indices itself, and a bad one has spoiled the result already.
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_SHARED_WORK = 2**17
 
 
 class Dynamics(NamedTuple):
@@ -108,16 +112,23 @@ class Dynamics(NamedTuple):
             rows, factors = probs[:, 0], factors[0]
             return lambda x: dot(factors * x, rows) if backward else factors * dot(rows, x)
         weights = probs * factors.T[..., None]
+        if not backward:
+            return lambda x: sum_last(
+                lambda part: part, sum_last(lambda w, s: w * take(x, s), weights, successors)
+            )
 
-        def pull(x: Array) -> Array:
-            by_action = sum_last(lambda w, s: w * take(x, s), weights, successors)
-            return sum_last(lambda part: part, by_action)
+        # A scatter runs on one core, so a large one is split in two.
+        cuts = [len(probs) // 2] if probs.size > _SHARED_WORK else []
+        parts = jnp.split(weights, cuts), [part.ravel() for part in jnp.split(successors, cuts)]
 
         def push(x: Array) -> Array:
-            places, flows = jnp.zeros_like(x).at[successors.ravel()], weights * x[:, None, None]
-            return places.add(flows.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
+            arrivals = [
+                jnp.zeros_like(x).at[places].add((w * y[:, None, None]).ravel(), **_IN_BOUNDS)
+                for w, places, y in zip(*parts, jnp.split(x, cuts), strict=True)
+            ]
+            return fold(jnp.add, lax.optimization_barrier(arrivals))
 
-        return push if backward else pull
+        return push
 
     def matrix(self) -> Float[Array, "S S"]:
         """The transition matrix of a Markov chain."""
@@ -171,5 +182,4 @@ def greedy(
 
 
 def take(array: Array, indices: Array | tuple[Array, ...]) -> Array:
-    # XLA clamps indices itself, and a bad one has spoiled the result already.
-    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return array.at[indices].get(**_IN_BOUNDS)
