@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +58,15 @@ def _(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
     return known_value(function, value, params), jax.jvp(function, (params,), (tangents[1],))[1]
 
 
+class Series(NamedTuple):
+    """A partial sum, its last term, whether that is small enough, and the number of terms."""
+
+    total: Array
+    last: Array
+    converged: Array
+    num_terms: Array
+
+
 def largest(x: Array) -> Array:
     return jnp.abs(x).max()
 
@@ -69,19 +78,18 @@ def total_size(x: Array) -> Array:
 
 def sum_series(
     steps: list[Linear], b: Array, max_terms: int | Array, rtol: Any, norm: Linear = largest
-) -> tuple[Array, Array]:
-    """b + A b + A A b + ..., and whether the terms fell to `rtol` of the first.
+) -> Series:
+    """b + A b + A A b + ..., until the terms fall to `rtol` of the first.
 
     Each of the `steps` applies A. They take turns, and a term is measured only after the last.
     """
-    total, _, converged = _partial_sum(steps, b, max_terms, rtol * norm(b), norm)
-    return total, converged
+    return _partial_sum(steps, b, max_terms, rtol * norm(b), norm)
 
 
 def sum_tapered(
     apply: Linear, b: Array, max_terms: int, rtol: Any, norm: Linear = largest
 ) -> tuple[Array, Array]:
-    """Like `sum_series`, but the terms may also go round in circles instead of falling.
+    """The total of `sum_series` and whether it converged, if terms may also go round in circles.
 
     Each round adds n terms in full and n with falling weights, and starts again from what they
     leave. That cancels any period up to about n, so n doubles whenever a round gains little.
@@ -90,7 +98,7 @@ def sum_tapered(
 
     def add_round(state: Any) -> Any:
         total, rest, size, n, num_terms = state
-        head, last, converged = _partial_sum([apply], rest, n, small, norm)
+        head, last, converged, _ = _partial_sum([apply], rest, n, small, norm)
 
         def add_term(k: Array, sums: Any) -> Any:
             tail, terms, term = sums
@@ -112,9 +120,7 @@ def sum_tapered(
 
 def _partial_sum(
     steps: list[Linear], b: Array, max_terms: Any, small: Array, norm: Linear
-) -> tuple[Array, Array, Array]:
-    """The sum so far, its last term, and whether that is `small`."""
-
+) -> Series:
     def add_term(state: Any) -> Any:
         total, term, _, num_terms = state
         for step in steps:
@@ -122,10 +128,10 @@ def _partial_sum(
             total += term
         return total, term, norm(term), num_terms + len(steps)
 
-    total, term, size, _ = lax.while_loop(
+    total, term, size, num_terms = lax.while_loop(
         lambda state: (state[2] > small) & (state[3] < max_terms), add_term, (b, b, norm(b), 0)
     )
-    return total, term, size <= small
+    return Series(total, term, size <= small, num_terms)
 
 
 def transposed(function: Linear) -> Linear:
@@ -138,7 +144,7 @@ def solve_contraction(apply: Linear, b: Array, max_terms: int) -> Array:
 
     def solve(matvec: Linear, rhs: Array) -> Array:
         rtol = jnp.finfo(rhs.dtype).eps
-        total, converged = sum_series([lambda x: x - matvec(x)], rhs, max_terms, rtol)
+        total, _, converged, _ = sum_series([lambda x: x - matvec(x)], rhs, max_terms, rtol)
         return jnp.where(converged, total, jnp.nan)
 
     return lax.custom_linear_solve(lambda x: x - apply(x), b, solve, solve)

@@ -12,13 +12,13 @@ from probjax.mdp._bellman import Problem, prepare
 from probjax.mdp._long_run import gain_and_bias
 from probjax.mdp._model import MDP, AverageSolution, AverageValues
 from probjax.mdp._multichain import optimize_average
+from probjax.mdp._stopping import MAX_ITERS
 
-_MAX_ITERS = 10_000
 _TOO_SLOW = "the chain mixes too slowly for this precision"
 
 
 @kernel(f"raise max_iters, unless {_TOO_SLOW}", model=MODEL, max_iters=count(2))
-def solve_average(model: MDP, *, max_iters: int = _MAX_ITERS) -> AverageSolution:
+def solve_average(model: MDP, *, max_iters: int = MAX_ITERS) -> AverageSolution:
     """A policy with the largest reward per step in the long run, from every state.
 
     Chains may be periodic, and may have several recurrent classes. The discount is not used.
@@ -38,7 +38,7 @@ def evaluate_average(model: MDP, policy: Int[Array, " S"] | Float[Array, "S A"])
     >>> evaluate_average(MDP([[[1], [1]]], [[1, 3]], 1), [[0.5, 0.5]]).gain.item()
     2.0
     """
-    found = _solve(_undiscounted(model).following(policy.T).merged(), _MAX_ITERS)
+    found = _solve(_undiscounted(model).following(policy.T).merged(), MAX_ITERS)
     spoiler = jnp.where(found.converged, 1, jnp.nan)
     return AverageValues(found.gain * spoiler, found.bias * spoiler)
 

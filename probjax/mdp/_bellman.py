@@ -127,6 +127,11 @@ class Problem(NamedTuple):
         dynamics = self.dynamics._replace(scales=self.dynamics.scales * self.weights).merged()
         return Problem(dynamics, self.worth(self.rewards)[None], None, self.discount)
 
+    def unpaid_in(self, states: Bool[Array, " S"]) -> "Problem":
+        paid = self.payments
+        paid = None if paid is None else jnp.where(states[:, None, None], 0, paid)
+        return self._replace(rewards=jnp.where(states, 0, self.rewards), payments=paid)
+
     def stakes(self) -> Float[Array, "A S"]:
         """The expected size of the reward, whatever its sign; 0 for a forbidden action."""
         paid = self.payments

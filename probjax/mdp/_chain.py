@@ -19,7 +19,11 @@ _MAX_FACTORED_SPARSE = 1024
 # An LU factorisation of S states takes about as long as S^3 / this many successors in sweeps.
 _LU_SPEED = 100
 _MAX_DOUBLINGS = 60
+# The most sweeps for one linear system, and for one solve at its default number of iterations.
 MAX_SWEEPS = 2**20
+MAX_WORK = 2**22
+# Failing to factorise counts as this many, so that it is not tried again and again.
+_SINGULAR_WORK = 2**16
 
 
 class Chain(NamedTuple):
@@ -68,22 +72,27 @@ def sweeps_per_factorization(dynamics: Dynamics) -> int | None:
 
 def solve_differences(
     chain: Chain, b: Array, max_sweeps: Array | int, rtol: Array | float, may_factor: Array | bool
-) -> Array:
-    """Approximate x = b + discounts * P x up to its level, factorising if sweeps prove slow."""
+) -> tuple[Array, Array]:
+    """Approximate x = b + discounts * P x up to its level, factorising if sweeps prove slow.
+
+    Also returns the work done, in sweeps.
+    """
     if chain.is_deterministic:
-        return _sum_paths(chain, b, backward=False)
+        return _sum_paths(chain, b, backward=False), jnp.int32(_MAX_DOUBLINGS)
     step, sweep = chain.sweeps()
-    if sweeps_per_factorization(chain.dynamics) is None:
-        # Levelling and measuring a term take as long as a sparse step, so they are done seldom.
-        return sum_series([step, step, step, sweep], b, max_sweeps, rtol)[0]
-    x, converged = sum_series([sweep], b, max_sweeps, rtol)
+    may_be_matrix = sweeps_per_factorization(chain.dynamics) is not None
+    # Levelling and measuring a term take as long as a sparse step, so they are done seldom.
+    steps = [sweep] if may_be_matrix else [step, step, step, sweep]
+    x, _, converged, work = sum_series(steps, b, max_sweeps, rtol)
+    found = x, work.astype(jnp.int32)
 
-    def factor() -> Array:
+    def factor() -> tuple[Array, Array]:
         exact, horizons = jnp.linalg.solve(chain.matrix(), jnp.stack([b, jnp.ones_like(b)], 1)).T
-        # At discount 1 a policy that never ends has a singular matrix.
-        return jnp.where(jnp.abs(horizons).max() * jnp.finfo(b.dtype).eps < 0.5, exact, x)
+        # At discount 1 a policy that all but never ends has a singular matrix.
+        solved = jnp.abs(horizons).max() * jnp.finfo(b.dtype).eps < 0.5
+        return jnp.where(solved, exact, x), jnp.where(solved, found[1], _SINGULAR_WORK)
 
-    return update_if(~converged & may_factor, factor, x)
+    return update_if(~converged & may_factor, factor, found) if may_be_matrix else found
 
 
 def solve_exactly(dynamics: Dynamics, discounts: Float[Array, " S"], b: Array) -> Array:
@@ -93,7 +102,7 @@ def solve_exactly(dynamics: Dynamics, discounts: Float[Array, " S"], b: Array) -
     held = is_sure(dynamics.staying().sum(0)) | (discounts == 0)
     chain = Chain(dynamics, jnp.where(held, 0, discounts), ~held.any() & (discounts[0] < 1))
     stays = 1 / jnp.where(held, 1 - discounts, 1)
-    budget = sweeps_per_factorization(dynamics)
+    budget, eps = sweeps_per_factorization(dynamics), jnp.finfo(b.dtype).eps
 
     def add_level(x: Array) -> Array:
         decay = jnp.where(chain.levelled, 1 - discounts[0], 1)
@@ -101,7 +110,7 @@ def solve_exactly(dynamics: Dynamics, discounts: Float[Array, " S"], b: Array) -
 
     def differences(b: Array, backward: bool) -> Array:
         steps, norm = [chain.sweeps(backward)[1]], total_size if backward else largest
-        x, converged = sum_series(steps, b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps, norm)
+        x, _, converged, _ = sum_series(steps, b, budget or MAX_SWEEPS, eps, norm)
         if budget is None:
             return jnp.where(converged, x, jnp.nan)
 

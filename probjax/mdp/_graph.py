@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from probjax._core.batching import update_if
 from probjax.mdp._bellman import Problem
@@ -29,6 +29,19 @@ def ended(fixed: Problem) -> Bool[Array, " S"]:
         return terminal | ~reaches(chain, paid | terminal)
 
     return update_if(fixed.discount == 1, find, jnp.zeros_like(fixed.rewards[0], bool))
+
+
+def unbounded_values(fixed: Problem) -> Float[Array, " S"]:
+    """0 where a policy's value is finite. Else inf or -inf, or NaN if both signs go on."""
+
+    def find() -> Array:
+        chain, rewards = fixed.dynamics, fixed.rewards[0]
+        endless = ~reaches(chain, ended(fixed)) & (fixed.stakes()[0] > 0)
+        rises, falls = (reaches(chain, endless & signed) for signed in (rewards >= 0, rewards <= 0))
+        return jnp.where(rises, jnp.inf, zeros) - jnp.where(falls, jnp.inf, zeros)
+
+    zeros = jnp.zeros_like(fixed.rewards[0])
+    return update_if(fixed.discount == 1, find, zeros)
 
 
 def find_roots(chain: Dynamics) -> Int[Array, " S"]:

@@ -37,6 +37,7 @@ class Iterate(NamedTuple):
     policy: Int[Array, " S"]
     verdict: Verdict
     num_iters: Int[Array, ""]
+    work: Int[Array, ""]
 
 
 def run_stages(task: Task) -> tuple[Stage, Iterate]:
@@ -47,7 +48,7 @@ def run_stages(task: Task) -> tuple[Stage, Iterate]:
         stage, last, _ = state
         found = _iterate(task, stage, last)
         go_on = found.verdict.stalled & ~found.verdict.converged & (task.endings.stranded < 0)
-        go_on &= found.num_iters < task.settings.max_iters
+        go_on &= task.settings.allows(found.num_iters, found.work)
         go_on &= (stage.number < 2) | (found.verdict.bound < 0.9 * last.verdict.bound)
         return update_if(go_on, lambda: _next_stage(problem, stage, found), stage), found, go_on
 
@@ -56,7 +57,7 @@ def run_stages(task: Task) -> tuple[Stage, Iterate]:
     errors = jnp.zeros_like(problem.rewards) if task.reward_errors is None else task.reward_errors
     stage = Stage(zeros, problem.payments if problem.is_game else problem.rewards, errors, zero)
     verdict = Verdict(inf, inf, inf, no, no)
-    found = Iterate(zeros, problem.rewards, inf, zeros, task.endings.policy, verdict, zero)
+    found = Iterate(zeros, problem.rewards, inf, zeros, task.endings.policy, verdict, zero, zero)
     return lax.while_loop(lambda state: state[2], run, (stage, found, ~no))[:2]
 
 
@@ -111,19 +112,20 @@ def _iterate(task: Task, stage: Stage, found: Iterate) -> Iterate:
         tol = default_tolerance(task, values, policy)
         verdict = judge(task, stage, last.verdict, parts, tol, num_iters)
         verdict = verdict._replace(stalled=verdict.stalled & ~starting)
-        go_on = ~(verdict.converged | verdict.stalled) & (num_iters < settings.max_iters)
+        go_on = ~(verdict.converged | verdict.stalled) & settings.allows(num_iters, last.work)
         go_on &= jnp.isfinite(verdict.spread) & (task.endings.stranded < 0)
-        latest = Iterate(guess, q_values, level, values, policy, verdict, num_iters)
+        latest = Iterate(guess, q_values, level, values, policy, verdict, num_iters, last.work)
 
-        def evaluate() -> Array:
+        def evaluate() -> tuple[Array, Array]:
             stable = (pick(q_values, last.policy) == pick(q_values, policy)).all()
             discounts = jnp.where(best <= floor, 0, discount)
             return _evaluate(task, problem, latest, residuals, discounts, stable)
 
-        guess = update_if(go_on & (starting | (settings.method != "value")), evaluate, best - gain)
+        due = go_on & (starting | (settings.method != "value"))
+        guess, work = update_if(due, evaluate, (best - gain, jnp.int32(0)))
         if task.bar:
             task.bar.tick()
-        return _centred(task, guess), latest, go_on
+        return _centred(task, guess), latest._replace(work=last.work + work), go_on
 
     guess = jnp.zeros_like(stage.base)
     if settings.method != "value":
@@ -139,20 +141,22 @@ def _centred(task: Task, x: Array) -> Array:
 
 def _evaluate(
     task: Task, problem: Problem, latest: Iterate, residuals: Array, discounts: Array, stable: Array
-) -> Array:
-    """A better guess, by going some of the way to the values of the latest policy."""
+) -> tuple[Array, Array]:
+    """A guess that is some of the way to the values of the latest policy, and the work done."""
     following = problem.following(problem.choose(latest.q_values, latest.policy))
     in_full = task.episodic | (task.settings.method == "policy") | problem.is_game
 
-    def step(fixed: Problem, guess: Array) -> Array:
+    def step(fixed: Problem, guess: Array) -> tuple[Array, Array]:
         rest = residuals
         if problem.is_game:
             rest = _centred(task, fixed.worth(fixed.backup(guess)) - guess)
         chain = Chain(fixed.markov_chain(), discounts, task.levelled)
-        effort = _effort(chain.dynamics, in_full, stable, latest)
-        return guess + solve_differences(chain, rest, *effort)
+        rise, work = solve_differences(
+            chain, rest, *_effort(chain.dynamics, in_full, stable, latest)
+        )
+        return guess + rise, work
 
-    return play_out(following, latest.guess, reply(following, latest.guess), step)[0]
+    return play_out(following, latest.guess, reply(following, latest.guess), step)[:2]
 
 
 def _effort(

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from probjax.mdp._bellman import Problem, Replies
+from probjax.mdp._chain import MAX_SWEEPS
 from probjax.mdp._rounding import unit_roundoff
 
 # Rounding could keep nature wavering. If it has more to say, it goes on at the next policy.
@@ -40,18 +41,21 @@ def play_out(
     following: Problem,
     values: Float[Array, " S"],
     replies: Replies | None,
-    evaluate: Callable[[Problem, Array], Array],
-) -> tuple[Float[Array, " S"], Replies | None]:
-    """Policy iteration for nature. `evaluate(fixed, values)` solves a problem without choices."""
+    evaluate: Callable[[Problem, Array], tuple[Array, Array]],
+) -> tuple[Float[Array, " S"], Array, Replies | None]:
+    """Policy iteration for nature: the values, the work done, and the replies.
+
+    `evaluate(fixed, values)` gives the first two for a problem without choices.
+    """
     if replies is None:
-        return evaluate(following, values), None
+        return *evaluate(following, values), None
 
     def step(state: tuple) -> tuple:
-        values, _, replies, num_replies = state
-        values = evaluate(following.against(replies), values)
-        return values, replies, reply(following, values, replies), num_replies + 1
+        values, work, _, replies, num_replies = state
+        values, more = evaluate(following.against(replies), values)
+        return values, work + more, replies, reply(following, values, replies), num_replies + 1
 
     def unfinished(state: tuple) -> Array:
-        return (state[1] != state[2]).any() & (state[3] < _MAX_REPLIES)
+        return (state[2] != state[3]).any() & (state[1] < MAX_SWEEPS) & (state[4] < _MAX_REPLIES)
 
-    return lax.while_loop(unfinished, step, (values, replies - 1, replies, 0))[:2]
+    return lax.while_loop(unfinished, step, (values, jnp.int32(0), replies - 1, replies, 0))[:3]

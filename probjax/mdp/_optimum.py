@@ -92,14 +92,21 @@ def _iterate(task: Task) -> Optimum:
 
 
 def _settle(problem: Problem, near: Optimum, settings: Settings) -> Optimum:
-    start = Settled(
-        near.values, near.advantages, near.policy, near.replies, near.unbounded, near.num_iters
+    choices = near.values, near.advantages, near.policy, near.replies
+    start = Settled(*choices, near.unbounded, near.num_iters, jnp.int32(0), jnp.array(False))
+    found = settle(problem, start, settings)
+    values = problem.worth(found.q_values)
+    return Optimum(
+        values,
+        found.q_values,
+        found.q_values - values,
+        found.policy,
+        found.replies,
+        jnp.where(found.stable, found.stranded, -1),
+        jnp.full_like(near.error_bound, jnp.inf),
+        found.num_iters,
+        found.stable & (found.stranded < 0),
     )
-    _, q_values, policy, replies, stranded, num_iters = settle(problem, start, settings.max_iters)
-    values, finished = problem.worth(q_values), num_iters < settings.max_iters
-    unbounded, bound = jnp.where(finished, stranded, -1), jnp.full_like(near.error_bound, jnp.inf)
-    tables = values, q_values, q_values - values
-    return Optimum(*tables, policy, replies, unbounded, bound, num_iters, finished & (stranded < 0))
 
 
 def _certify(problem: Problem, task: Task, found: Optimum) -> Optimum:
@@ -112,5 +119,7 @@ def _certify(problem: Problem, task: Task, found: Optimum) -> Optimum:
         lambda: error_bound(problem, found.values, found.policy, resting),
         found.error_bound,
     )
-    tol = _UNDISCOUNTED_SLACK * tol if task.settings.tol is None else task.settings.tol
+    tol = task.settings.tol
+    if tol is None:
+        tol = default_tolerance(task, found.values, found.policy, _UNDISCOUNTED_SLACK)
     return found._replace(unbounded=unbounded, error_bound=bound, converged=bound <= tol)

@@ -12,13 +12,13 @@ from probjax.mdp._bellman import Problem, log_policy, prepare, unless_literal_ze
 from probjax.mdp._chain import solve_exactly
 from probjax.mdp._derivatives import differentiable
 from probjax.mdp._dynamics import is_chosen
-from probjax.mdp._graph import ended, first, reaches
+from probjax.mdp._graph import ended, first, reaches, unbounded_values
 from probjax.mdp._model import MDP, Solution
 from probjax.mdp._optimum import Optimum, optimize
-from probjax.mdp._stopping import Settings
+from probjax.mdp._stopping import MAX_ITERS, Settings
 
-_MAX_ITERS = 10_000
 _MAX_BACKUPS = 100_000
+_UNBOUNDED = "the value of state {} is unbounded: at discount 1, its rewards may never end"
 _TOO_SLOW = "the chain is too slow to end or to mix for this precision"
 
 _solver = kernel(
@@ -51,7 +51,7 @@ def solve(
     tol: float | Array | None = None,
     outcome: str = "expected",
     temperature: float | Array = 0,
-    max_iters: int = _MAX_ITERS,
+    max_iters: int = MAX_ITERS,
     progress: bool = False,
 ) -> Solution:
     """The optimal values and a policy that attains them, by the fastest sound method.
@@ -101,7 +101,7 @@ def policy_iteration(
     tol: float | Array | None = None,
     outcome: str = "expected",
     temperature: float | Array = 0,
-    max_iters: int = _MAX_ITERS,
+    max_iters: int = MAX_ITERS,
     progress: bool = False,
 ) -> Solution:
     """Like `solve`, by evaluating each greedy policy in full (Howard, 1960).
@@ -122,7 +122,7 @@ def evaluate(
 ) -> Float[Array, " S"]:
     """The discounted return of `policy`: actions [S] or probabilities [S, A].
 
-    V = R_policy + discount * P_policy V. The result is NaN if that has no finite solution.
+    V = R_policy + discount * P_policy V. States whose rewards never end get inf, -inf or NaN.
     Under the "worst" or "best" `outcome`, each action drawn is followed by that successor. A
     `temperature` pays for the policy's entropy, as the soft Bellman equation does.
 
@@ -130,9 +130,14 @@ def evaluate(
     4.0
     """
     problem = _prepare(model, outcome, temperature).following(policy.T)
-    problem = problem if problem.is_game else problem.merged()
-    found = _optimize(problem, Settings("policy", None, _MAX_ITERS), certify=False)
-    return found.values * jnp.where(found.converged, 1, jnp.nan)
+    infinite = jnp.zeros_like(problem.rewards[0])
+    if not problem.is_game:
+        problem = problem.merged()
+        infinite = unbounded_values(lax.stop_gradient(problem))
+        warn_unless(~infinite.any(), _UNBOUNDED, first(infinite != 0))
+        problem = problem.unpaid_in(infinite != 0)
+    found = _optimize(problem, Settings("policy", None, MAX_ITERS), certify=False)
+    return jnp.where(infinite != 0, infinite, found.values * jnp.where(found.converged, 1, jnp.nan))
 
 
 @kernel(_TOO_SLOW, model=MODEL, policy=POLICY, initial=DISTRIBUTION)
@@ -173,8 +178,7 @@ def _prepare(model: MDP, outcome: str, temperature: Array | float) -> Problem:
 def _optimize(problem: Problem, settings: Settings, certify: bool) -> Optimum:
     settings = settings._replace(tol=lax.stop_gradient(settings.tol))
     found = optimize(lax.stop_gradient(problem), settings, certify=certify)
-    cause = "the value of state {} is unbounded: at discount 1, its rewards may never end"
-    _report(found.unbounded, found.converged | settings.never_stop, cause)
+    _report(found.unbounded, found.converged | settings.never_stop, _UNBOUNDED)
     return differentiable(problem, found)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from probjax.mdp._bellman import Problem, Replies
 from probjax.mdp._chain import MAX_SWEEPS, Chain, solve_differences, sweeps_per_factorization
@@ -16,6 +16,7 @@ from probjax.mdp._dynamics import greedy, pick
 from probjax.mdp._graph import ended, first, reaches
 from probjax.mdp._nature import play_out, reply
 from probjax.mdp._rounding import soft_error, unit_roundoff
+from probjax.mdp._stopping import Settings
 
 NEARLY_ONE = 1 - 2.0**-12
 # States that never end get huge values of the right sign, so that the loser looks for a way out.
@@ -32,30 +33,37 @@ class Settled(NamedTuple):
     replies: Replies | None
     stranded: Int[Array, ""]
     num_iters: Int[Array, ""]
+    work: Int[Array, ""]
+    stable: Bool[Array, ""]
 
 
-def settle(problem: Problem, start: Settled, max_iters: int) -> Settled:
+def settle(problem: Problem, start: Settled, settings: Settings) -> Settled:
     """Policy iteration from the solution at the discount `NEARLY_ONE`."""
 
-    def improve(state: tuple[Settled, Array]) -> tuple[Settled, Array]:
-        last = state[0]
+    def improve(last: Settled) -> Settled:
         following = problem.following(problem.choose(last.q_values, last.policy))
-        values, replies = play_out(following, last.values, last.replies, _evaluate)
+        values, work, replies = play_out(following, last.values, last.replies, _evaluate)
         stranded = first(~_endings(following.against(replies))[1])
         q_values = problem.backup(values)
         best, policy = greedy(q_values)
         margin = 16 * unit_roundoff(best) * (jnp.abs(best) + jnp.abs(values))
         policy = jnp.where(best > pick(q_values, last.policy) + margin, policy, last.policy)
-        gains = problem.worth(q_values) - following.worth(following.backup(values))
-        gaining = gains > margin + 4 * soft_error(problem)
+        followed = following.worth(following.backup(values))
+        gaining = problem.worth(q_values) > followed + margin + 4 * soft_error(problem)
         if problem.weights is None:
             gaining |= policy != last.policy
-        latest = Settled(values, q_values, policy, replies, stranded, last.num_iters + 1)
-        go_on = gaining.any() & (latest.num_iters < max_iters)
-        again = problem.following(problem.choose(q_values, policy))
-        return latest._replace(replies=reply(again, values, replies)), go_on
+        old, replies = (
+            replies,
+            reply(problem.following(problem.choose(q_values, policy)), values, replies),
+        )
+        stable = ~gaining.any() & (old is None or (replies == old).all())
+        effort = last.num_iters + 1, last.work + work
+        return Settled(values, q_values, policy, replies, stranded, *effort, stable)
 
-    return lax.while_loop(lambda state: state[1], improve, (start, jnp.array(True)))[0]
+    def unfinished(last: Settled) -> Array:
+        return ~last.stable & settings.allows(last.num_iters, last.work)
+
+    return lax.while_loop(unfinished, improve, start)
 
 
 def _endings(fixed: Problem) -> tuple[Array, Array]:
@@ -64,7 +72,7 @@ def _endings(fixed: Problem) -> tuple[Array, Array]:
     return over, reaches(fixed.markov_chain(), over)
 
 
-def _evaluate(fixed: Problem, values: Array) -> Array:
+def _evaluate(fixed: Problem, values: Array) -> tuple[Array, Array]:
     over, ending = _endings(fixed)
     discounts = jnp.where(over, 0, jnp.where(ending, fixed.discount, _ENDLESS_DISCOUNT))
     chain = Chain(fixed.markov_chain(), discounts, jnp.array(False))

@@ -9,10 +9,12 @@ from jaxtyping import Bool, Float, Int
 from probjax._core.batching import select
 from probjax._core.progress import ProgressBar
 from probjax.mdp._bellman import Problem
+from probjax.mdp._chain import MAX_WORK
 from probjax.mdp._dynamics import pick
 from probjax.mdp._endings import Endings
 from probjax.mdp._rounding import soft_error, sum_roundoff, unit_roundoff
 
+MAX_ITERS = 10_000
 # The default tolerance as a share of the largest value. Iteration aims at a tenth of it, and
 # leaves the rest to the bound's worst-case allowance for rounding.
 _DEFAULT_TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
@@ -33,6 +35,11 @@ class Settings(NamedTuple):
     @property
     def never_stop(self) -> Array:
         return jnp.asarray(self.tol is not None and self.tol == 0)
+
+    def allows(self, num_iters: Array, work: Array) -> Array:
+        """Whether to go on after so many backups, and so many sweeps between them."""
+        max_work = min(MAX_WORK * max(self.max_iters // MAX_ITERS, 1), 2**30)
+        return (num_iters < self.max_iters) & ((work < max_work) | self.never_stop)
 
 
 class Task(NamedTuple):
@@ -95,12 +102,12 @@ def relative_tolerance(values: Array) -> float:
     return _DEFAULT_TOLERANCE[values.dtype.name]
 
 
-def default_tolerance(task: Task, values: Array, policy: Array) -> Array:
+def default_tolerance(task: Task, values: Array, policy: Array, slack: int = 1) -> Array:
     problem, size = task.problem, jnp.abs(values).max()
     # Values that vanish by cancellation are judged on the scale of what rounds in each step.
     if task.reward_errors is not None:
         size = jnp.maximum(size, pick(task.reward_errors, policy).max())
-    tol = relative_tolerance(size) * size
+    tol = slack * relative_tolerance(size) * size
     if problem.temperature is None:
         return tol
     return jnp.maximum(tol, 4 * jnp.max(soft_error(problem)) / (1 - problem.discount))

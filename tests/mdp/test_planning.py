@@ -197,3 +197,14 @@ def test_the_error_bound_is_true_for_long_rows(seed):
     plan = mdp.solve(model)
     assert_bounded(plan, reference.solve(as_numpy(model)))
     assert plan.error_bound <= 1e-4 * np.abs(plan.values).max()
+
+
+def test_a_gradient_keeps_the_visits_that_spread_thin():
+    size, rng = 200_000, np.random.default_rng(0)
+    successors = rng.integers(size - 1, size=(size, 1, 4))
+    successors[-1] = size - 1
+    chain = mdp.Sparse(successors, np.full(successors.shape, 0.25))
+    slopes = jax.grad(lambda r: mdp.evaluate(mdp.MDP(chain, r, 0.9), np.zeros(size, int))[0])
+    assert np.asarray(slopes(np.zeros(size, np.float32)), float).sum() == pytest.approx(
+        10, rel=1e-5
+    )

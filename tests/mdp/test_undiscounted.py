@@ -80,8 +80,8 @@ def test_values_that_are_not_finite_are_reported(rewards):
     assert not plan.converged
     assert plan.error_bound == np.inf
     assert np.isnan(plan.values[0])
-    with pytest.warns(ConvergenceWarning, match="never end"):
-        assert np.isnan(mdp.evaluate(model, [0, 0])[0])
+    with pytest.warns(ConvergenceWarning, match="state 0 is unbounded"):
+        assert mdp.evaluate(model, [0, 0])[0] == rewards[0][0] * np.inf
 
 
 def test_a_cycle_whose_rewards_cancel_gives_the_values_of_ending_without_a_bound():
@@ -89,4 +89,25 @@ def test_a_cycle_whose_rewards_cancel_gives_the_values_of_ending_without_a_bound
     with pytest.warns(ConvergenceWarning):
         plan = mdp.solve(model)
     assert plan.values.tolist() == [6, 5, 0]
+    assert plan.error_bound == np.inf
+
+
+def test_a_policy_keeps_its_values_and_derivatives_where_it_does_end():
+    def values(rewards):
+        return mdp.evaluate(mdp.MDP(np.eye(4)[[3, 2, 2, 3], None], rewards, 1), [0] * 4)
+
+    rewards = np.array([5, 0, -1, 0], np.float32)
+    with pytest.warns(ConvergenceWarning, match="state 1 is unbounded"):
+        assert values(rewards).tolist() == [5, -np.inf, -np.inf, 0]
+    assert jax.grad(lambda r: values(r)[0])(rewards).tolist() == [1, 0, 0, 0]
+
+
+def test_an_episode_of_astronomical_length_is_given_up():
+    model = random_walk(399)
+    inward = np.where(np.arange(400) < 200, 0.1, 0.9)[:, None, None]
+    probs = np.concatenate([inward, 1 - inward], -1)
+    model = mdp.MDP(model.transitions.replace(probs=probs), np.eye(400)[-1] - 1, 1)
+    with pytest.warns(ConvergenceWarning):
+        plan = mdp.solve(model)
+    assert plan.num_iters < 100
     assert plan.error_bound == np.inf
