@@ -10,7 +10,8 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from probjax.mdp._bellman import Problem
-from probjax.mdp._graph import reaches
+from probjax.mdp._chain import solve_exactly
+from probjax.mdp._graph import ended, reaches
 from probjax.mdp._rounding import soft_error, sum_roundoff
 
 # The search for a bound gives up after visiting about this many successors.
@@ -34,6 +35,14 @@ def error_bound(
     if problem.is_plain:
         return jnp.where(reaches(following.dynamics, resting).all(), bound, jnp.inf)
     return bound
+
+
+def is_seen_to_end(fixed: Problem) -> Bool[Array, ""]:
+    """Whether the chance of ending, which is 1, comes out near that in this precision."""
+    over = ended(fixed)
+    discounts = jnp.where(over, 0, fixed.discount)
+    chances = solve_exactly(fixed.markov_chain(), discounts, over.astype(discounts.dtype))
+    return (jnp.abs(chances - 1) < 0.5).all()
 
 
 def _nudge(

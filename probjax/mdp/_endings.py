@@ -50,22 +50,26 @@ def improve(
     q_values: Float[Array, "A S"],
     floor: Float[Array, " S"],
     old: Int[Array, " S"],
-    keep: Array,
+    margin: Array,
+    starting: Array,
 ) -> tuple[Float[Array, " S"], Int[Array, " S"]]:
     """Like `greedy`, but the policy still ends if `old` did. Resting is worth `floor`.
 
-    Going round in circles can tie with ending, or beat it by a rounding error.
+    Going round in circles can tie with ending, or beat it by a rounding error, and so can going
+    all but round in circles. An action must therefore gain more than `margin`.
     """
     best, policy = greedy(q_values)
-    policy = jnp.where(keep | (best <= pick(q_values, old)), old, policy)
+    policy = jnp.where(best > pick(q_values, old) + margin, policy, old)
 
-    def undo_circles() -> Array:
-        return jnp.where(reaches(problem.dynamics.under(policy), best <= floor), policy, old)
+    def find_circles() -> Array:
+        return ~reaches(problem.dynamics.under(policy), pick(q_values, policy) <= floor)
 
-    # Where every step costs, no circle can tie.
+    # Where every step costs, no circle can tie with a policy's true values.
     free_steps = ((problem.rewards >= 0) & ~problem.terminal()).any()
-    policy = update_if(free_steps & (policy != old).any(), undo_circles, policy)
-    best = pick(q_values, policy)
+    at_risk = starting | (free_steps & (policy != old).any())
+    circling = update_if(at_risk, find_circles, jnp.zeros_like(old, bool))
+    policy = jnp.where(circling, old, policy)
+    best = jnp.where(starting & circling & endings.rest.states, floor, pick(q_values, policy))
     return jnp.maximum(best, floor), jnp.where(best <= floor, endings.rest.actions, policy)
 
 

@@ -25,6 +25,8 @@ from probjax.mdp._stopping import Parts, Stage, Task, Verdict, default_tolerance
 _EVALUATION_RTOL = 0.003
 _SWEEPS = 20
 _SWEEPS_IF_STABLE = 500
+# The values of a policy that ends are taken to be off by up to this many roundings.
+_NOISE = 64
 
 
 class Iterate(NamedTuple):
@@ -57,7 +59,9 @@ def run_stages(task: Task) -> tuple[Stage, Iterate]:
     errors = jnp.zeros_like(problem.rewards) if task.reward_errors is None else task.reward_errors
     stage = Stage(zeros, problem.payments if problem.is_game else problem.rewards, errors, zero)
     verdict = Verdict(inf, inf, inf, no, no)
-    found = Iterate(zeros, problem.rewards, inf, zeros, task.endings.policy, verdict, zero, zero)
+    found = Iterate(
+        zeros, problem.rewards, inf, zeros, task.endings.policy, verdict, task.prior_iters, zero
+    )
     return lax.while_loop(lambda state: state[2], run, (stage, found, ~no))[:2]
 
 
@@ -78,7 +82,8 @@ def _next_stage(problem: Problem, stage: Stage, found: Iterate) -> Stage:
 def _iterate(task: Task, stage: Stage, found: Iterate) -> Iterate:
     """Iterate on one stage until it converges, stalls in rounding, or runs out of iterations."""
     problem, settings, levelled = stage.of(task.problem), task.settings, task.levelled
-    discount, floor = problem.discount, jnp.where(task.endings.rest.states, -stage.base, -jnp.inf)
+    discount = problem.discount
+    floor = jnp.where(task.endings.rest.states & task.episodic, -stage.base, -jnp.inf)
 
     def advance(state: tuple[Array, Iterate, Array]) -> tuple[Array, Iterate, Array]:
         guess, last, _ = state
@@ -89,12 +94,13 @@ def _iterate(task: Task, stage: Stage, found: Iterate) -> Iterate:
         # Where nothing is known yet all actions tie. Taking turns lets news in from all sides.
         best, policy = problem.worth(q_values), greedy(q_values, num_iters)[1]
         # At discount 1 the first iteration evaluates a policy that is known to end.
-        starting = task.episodic & (last.num_iters == 0)
+        opening = task.episodic & (last.num_iters == found.num_iters)
+        starting = opening & (stage.number == 0)
         if problem.is_plain:
+            margin = _margin(task, stage, guess, opening)
+            choice = q_values, floor, last.policy, margin, starting
             best, policy = update_if(
-                task.episodic,
-                lambda: improve(task.problem, task.endings, q_values, floor, last.policy, starting),
-                (best, policy),
+                task.episodic, lambda: improve(task.problem, task.endings, *choice), (best, policy)
             )
         rises = best - guess
         gain = jnp.where(levelled, rises.max() / 2 + rises.min() / 2, 0)
@@ -111,7 +117,9 @@ def _iterate(task: Task, stage: Stage, found: Iterate) -> Iterate:
         parts = Parts(residuals, guess, future, best, level, values, error)
         tol = default_tolerance(task, values, policy)
         verdict = judge(task, stage, last.verdict, parts, tol, num_iters)
-        verdict = verdict._replace(stalled=verdict.stalled & ~starting)
+        verdict = verdict._replace(
+            stalled=verdict.stalled & ~opening, converged=verdict.converged & ~opening
+        )
         go_on = ~(verdict.converged | verdict.stalled) & settings.allows(num_iters, last.work)
         go_on &= jnp.isfinite(verdict.spread) & (task.endings.stranded < 0)
         latest = Iterate(guess, q_values, level, values, policy, verdict, num_iters, last.work)
@@ -121,18 +129,24 @@ def _iterate(task: Task, stage: Stage, found: Iterate) -> Iterate:
             discounts = jnp.where(best <= floor, 0, discount)
             return _evaluate(task, problem, latest, residuals, discounts, stable)
 
-        due = go_on & (starting | (settings.method != "value"))
+        due = go_on & (opening | (settings.method != "value"))
         guess, work = update_if(due, evaluate, (best - gain, jnp.int32(0)))
         if task.bar:
             task.bar.tick()
         return _centred(task, guess), latest._replace(work=last.work + work), go_on
 
-    guess = jnp.zeros_like(stage.base)
-    if settings.method != "value":
-        guess = jnp.where(task.episodic | (stage.number > 0), 0, problem.worth(problem.rewards))
+    guess = jnp.where(stage.number == 0, task.first_guess, 0)
     fresh = found.verdict._replace(spread=jnp.full_like(discount, jnp.inf))
     start = _centred(task, guess), found._replace(verdict=fresh), jnp.array(True)
     return lax.while_loop(lambda state: state[2], advance, start)[1]
+
+
+def _margin(task: Task, stage: Stage, guess: Array, opening: Array) -> Array:
+    """At discount 1, how much an action must gain to replace another."""
+    margin = unit_roundoff(guess) * (jnp.abs(stage.base).max() + _NOISE * jnp.abs(guess).max())
+    # A correction, and value iteration, open with no guess that they could choose by.
+    blind = (stage.number > 0) | (task.settings.method == "value")
+    return jnp.where(opening & blind, jnp.inf, margin)
 
 
 def _centred(task: Task, x: Array) -> Array:

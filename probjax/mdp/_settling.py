@@ -18,7 +18,6 @@ from probjax.mdp._nature import play_out, reply
 from probjax.mdp._rounding import soft_error, unit_roundoff
 from probjax.mdp._stopping import Settings
 
-NEARLY_ONE = 1 - 2.0**-12
 # States that never end get huge values of the right sign, so that the loser looks for a way out.
 _ENDLESS_DISCOUNT = 1 - 2.0**-20
 _ENDLESS_SWEEPS = 2**12
@@ -38,7 +37,7 @@ class Settled(NamedTuple):
 
 
 def settle(problem: Problem, start: Settled, settings: Settings) -> Settled:
-    """Policy iteration from the solution at the discount `NEARLY_ONE`."""
+    """Policy iteration from the solution at a discount just below 1."""
 
     def improve(last: Settled) -> Settled:
         following = problem.following(problem.choose(last.q_values, last.policy))

@@ -48,6 +48,7 @@ class Task(NamedTuple):
     Attributes:
         episodic: whether the discount is 1, and only policies that end are tried.
         levelled: as in `Chain`.
+        prior_iters: the backups that went into `first_guess`.
     """
 
     problem: Problem
@@ -57,6 +58,8 @@ class Task(NamedTuple):
     levelled: Bool[Array, ""]
     reward_errors: Float[Array, "A S"] | None
     bar: ProgressBar | None
+    first_guess: Float[Array, " S"]
+    prior_iters: Int[Array, ""]
 
 
 class Stage(NamedTuple):
@@ -110,7 +113,8 @@ def default_tolerance(task: Task, values: Array, policy: Array, slack: int = 1) 
     tol = slack * relative_tolerance(size) * size
     if problem.temperature is None:
         return tol
-    return jnp.maximum(tol, 4 * jnp.max(soft_error(problem)) / (1 - problem.discount))
+    horizon = jnp.where(problem.discount == 1, _LONG_EPISODE, 1 / (1 - problem.discount))
+    return jnp.maximum(tol, 4 * jnp.max(soft_error(problem)) * horizon)
 
 
 def judge(

@@ -2,9 +2,11 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
+from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 from hypothesis import given, settings
+from scipy.optimize import linprog
 
-from probjax import ConvergenceWarning, mdp
+from probjax import ConvergenceWarning, mdp, problems
 from tests.reference import mdp as reference
 from tests.support import as_numpy, assert_close, seeds
 
@@ -99,7 +101,7 @@ def test_a_policy_keeps_its_values_and_derivatives_where_it_does_end():
     rewards = np.array([5, 0, -1, 0], np.float32)
     with pytest.warns(ConvergenceWarning, match="state 1 is unbounded"):
         assert values(rewards).tolist() == [5, -np.inf, -np.inf, 0]
-    assert jax.grad(lambda r: values(r)[0])(rewards).tolist() == [1, 0, 0, 0]
+    assert jax.jit(jax.grad(lambda r: values(r)[0]))(rewards).tolist() == [1, 0, 0, 0]
 
 
 def test_an_episode_of_astronomical_length_is_given_up():
@@ -111,3 +113,32 @@ def test_an_episode_of_astronomical_length_is_given_up():
         plan = mdp.solve(model)
     assert plan.num_iters < 100
     assert plan.error_bound == np.inf
+
+
+def test_a_goal_that_is_sure_to_be_reached_is_reached_soon():
+    """Every policy that ends ties, and most of them would take astronomically long."""
+    room = "\n".join(["." * 40] * 39 + ["." * 39 + "+"])
+    plan = mdp.solve(problems.grid_world(room, step_reward=0))
+    assert np.abs(plan.values[:-1] - 1).max() <= plan.error_bound < 1e-5
+    steps = mdp.evaluate(problems.grid_world(room, step_reward=1), plan.policy)
+    assert steps.max() < 120
+
+
+def test_a_large_lake_has_the_values_of_a_linear_program():
+    desc = generate_random_map(20, 0.9, seed=0)
+    model = mdp.from_gymnasium(gymnasium.make("FrozenLake-v1", desc=desc), 1)
+    probs, rewards = reference.tables(as_numpy(model))
+    constraints = (probs - np.eye(401)[:, None]).reshape(-1, 401)
+    accuracy = {"primal_feasibility_tolerance": 1e-10}
+    want = linprog(np.ones(401), constraints, -rewards.ravel(), options=accuracy).x
+    plan = mdp.solve(model)
+    assert np.abs(plan.values - want).max() <= plan.error_bound < 1e-4
+
+
+def test_a_policy_too_slow_to_end_is_not_taken_to_earn_nothing():
+    model = random_walk(399)
+    probs = np.broadcast_to([0.9, 0.1], (400, 1, 2))
+    inward = model.transitions.next_states.at[0, 0, 0].set(0)
+    model = mdp.MDP(mdp.Sparse(inward, probs), np.maximum(model.rewards, 0), 1)
+    with pytest.warns(ConvergenceWarning, match="too slow"):
+        assert np.isnan(mdp.evaluate(model, np.zeros(400, int))[0])
