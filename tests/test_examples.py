@@ -28,3 +28,9 @@ def test_policy_gradients_reach_the_elevators_optimum(capsys):
     [(random, nearest, learned, best)] = numbers("policy_gradient.py", pattern, capsys)
     assert learned == pytest.approx(best, rel=1e-4)
     assert random > nearest > 1.05 * learned
+
+
+def test_costs_are_recovered_from_behaviour_within_their_standard_errors(capsys):
+    rows = numbers("inverse_rewards.py", r"costs (\S+) \+/- (\S+), truly (\S+)", capsys)
+    assert len(rows) == 3
+    assert all(abs(estimate - truth) < 3 * error < 1 for estimate, error, truth in rows)

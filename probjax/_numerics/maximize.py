@@ -93,7 +93,7 @@ def maximize(
         value = checks.with_shape("log_likelihood(params)", log_likelihood(unravel(x)), "", ())
         return jnp.asarray(value, x.dtype)
 
-    program, closure = trace(jax.value_and_grad(total), x)
+    program, closure = trace(jax.value_and_grad(total), x, with_derivative=False)
     options = _Options(program, max_iters, bool(standard_errors), bool(progress))
     result, is_fine = _maximize(options, x, closure, tol)
     if not is_traced(is_fine) and not np.asarray(is_fine):

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.core import eval_jaxpr
-from jax.extend.core import Literal
+from jax.extend.core import Literal, subjaxprs
 
 # These hold rules of transformation, as Python functions that are made anew for every trace.
 _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
@@ -22,15 +22,12 @@ _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
 class Program:
     """The operations of a function of one array and of its closure.
 
-    Equality ignores custom rules of transformation; `has_rules` says whether there are any.
+    Equality cannot see into custom derivative rules, so it also covers the `derivative`, if given.
     """
 
-    def __init__(self, traced: Any) -> None:
-        jaxprs: dict[int, Any] = {}
-        self._traced, self._key = traced, _describe(traced, jaxprs)
+    def __init__(self, traced: Any, derivative: Any = None) -> None:
+        self._traced, self._key = traced, _describe((traced, derivative), {})
         self._hash = hash(self._key)
-        equations = (eqn for _, _, eqns, _ in jaxprs.values() for eqn in eqns)
-        self.has_rules = any(primitive.name in _WITH_RULES for primitive, *_ in equations)
 
     def __call__(self, x: Array, closure: list[Array]) -> list[Array]:
         return eval_jaxpr(self._traced.jaxpr, self._traced.consts, *closure, x)
@@ -42,11 +39,27 @@ class Program:
         return isinstance(other, Program) and self._key == other._key
 
 
-def trace(function: Callable[[Array], Any], x: Array) -> tuple[Program, list[Array]]:
+def trace(
+    function: Callable[[Array], Any], x: Array, *, with_derivative: bool = True
+) -> tuple[Program, list[Array]]:
     """The program and the closure for which `program(x, closure)` is the leaves of function(x)."""
     closed = jax.make_jaxpr(lambda x: function(x))(x)  # JAX has no trace of a new lambda to reuse.
-    closure = list(closed.consts)
-    return Program(jax.make_jaxpr(functools.partial(eval_jaxpr, closed.jaxpr))(closure, x)), closure
+    closure, run = list(closed.consts), functools.partial(eval_jaxpr, closed.jaxpr)
+    traced = jax.make_jaxpr(run)(closure, x)
+    if not (with_derivative and _has_rules(traced.jaxpr)):
+        return Program(traced), closure
+    derivative = jax.make_jaxpr(lambda *args: jax.jvp(run, args, jax.tree.map(_tangent, args)))
+    return Program(traced, derivative(closure, x)), closure
+
+
+def _has_rules(jaxpr: Any) -> bool:
+    own = any(eqn.primitive.name in _WITH_RULES for eqn in jaxpr.eqns)
+    return own or any(map(_has_rules, subjaxprs(jaxpr)))
+
+
+def _tangent(array: Array) -> Any:
+    is_float = jax.numpy.issubdtype(array.dtype, np.inexact)
+    return array if is_float else np.zeros(array.shape, jax.dtypes.float0)
 
 
 def _describe(value: Any, known: dict[int, Hashable]) -> Hashable:

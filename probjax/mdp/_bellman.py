@@ -39,7 +39,7 @@ class Problem(NamedTuple):
 
     dynamics: Dynamics
     rewards: Float[Array, "A S"]
-    payments: Float[Array, "S A B"] | None
+    payments: Float[Array, "S A #B"] | None
     discount: Float[Array, ""]
     side: Static = Static(0)
     temperature: Float[Array, "#S"] | None = None
@@ -103,10 +103,11 @@ class Problem(NamedTuple):
 
     def against(self, replies: Replies | None) -> "Problem":
         """The problem in which nature has no choice, as it has none if `replies` is None."""
-        if replies is None:
+        if replies is None or self.payments is None:
             return self
 
         def chosen(array: Array) -> Array:
+            array = jnp.broadcast_to(array, self.dynamics.probs.shape)
             return jnp.take_along_axis(array, replies[..., None], 2, mode="promise_in_bounds")
 
         _, successors, scales = self.dynamics
@@ -160,7 +161,7 @@ def prepare(
     successors = model.transitions.next_states if isinstance(model.transitions, Sparse) else None
     sums = row_sums(probs) if sums is None else sums
     dynamics = Dynamics(probs, successors, jnp.where(allowed, 1 / sums.T, 0))
-    payments = jnp.broadcast_to(jnp.where(rewards == -jnp.inf, 0, rewards), probs.shape)
+    payments = jnp.where(rewards == -jnp.inf, 0, rewards)
     if outcome != "expected":
         rewards = jnp.where(allowed, jnp.zeros_like(dynamics.scales), -jnp.inf)
     elif rewards.shape[2] > 1:

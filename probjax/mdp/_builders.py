@@ -1,5 +1,6 @@
 """Models given by a function of one state and one action."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax import Array, lax
 
 from probjax._core import checks
 from probjax._core.arguments import count
-from probjax._core.arrays import as_floats, as_indices, is_traced
+from probjax._core.arrays import as_floats, as_indices
 from probjax._core.kernel import full_precision
 from probjax._numerics.program import Program, trace
 from probjax.mdp._model import MDP, Sparse
@@ -64,9 +65,7 @@ def from_function(
             "successors must be written with jax.numpy, but asked for the value of a traced "
             "array: use jnp.where for `if`, and jnp.asarray(table)[state] to look up"
         ) from error
-    # A cached program that computes the same values may have another custom derivative.
-    tabulate = _tabulate if program.has_rules and is_traced(closure) else _tabulate_cached
-    next_states, probs, rewards = tabulate(program, num_states, num_actions, closure)
+    next_states, probs, rewards = _tabulate(program, num_states, num_actions, closure)
     return MDP(Sparse(next_states, probs), rewards, discount)  # pyright: ignore[reportArgumentType]
 
 
@@ -98,6 +97,7 @@ def _as_numbers(name: str, part: Any) -> Array:
         raise ValueError(f"{name} must be an array of numbers, but is {part!r}") from error
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _tabulate(
     program: Program, num_states: int, num_actions: int, closure: list[Array]
 ) -> list[Array]:
@@ -120,6 +120,3 @@ def _tabulate(
     # The last block overlaps the one before, so that no state is out of range.
     starts = jnp.minimum(jnp.arange(0, num_states, size, dtype=jnp.int32), num_states - size)
     return lax.scan(fill, [jnp.zeros((num_states, *x.shape), x.dtype) for x in rows], starts)[0]
-
-
-_tabulate_cached = jax.jit(_tabulate, static_argnums=(0, 1, 2))

@@ -61,7 +61,7 @@ def _nudge(
     def step(state: tuple) -> tuple:
         bound, _, num_steps = state
         here = bound[:, None, None]
-        if problem.is_game:
+        if problem.is_game and problem.payments is not None:
             future = problem.extreme(rise, bound, here, problem.payments)
         else:
             future = dynamics.average(rise, bound, here) + sign * roundoff * stakes

@@ -50,5 +50,6 @@ def _backup(values: Array, params: Any) -> Array:
 
 
 def _solve_tangent(_: Any, pushed: Array, values: Array, params: Any) -> Array:
-    fixed, over = _fixed(*params, values)
+    problem, found = params
+    fixed, over = _fixed(problem, found, values)
     return solve_exactly(fixed.markov_chain(), jnp.where(over, 0, fixed.discount), pushed)

@@ -161,6 +161,8 @@ def pick_rows(arrays: T, policy: Int[Array, " S"]) -> T:
     """Cut each array [S, A, ...] in a pytree down to [S, 1, ...], for each state's action."""
 
     def rows(array: Array) -> Array:
+        if array.shape[1] == 1:
+            return array
         indices = jnp.arange(len(policy), dtype=policy.dtype) * array.shape[1] + policy
         return take(array.reshape(-1, *array.shape[2:]), indices)[:, None]
 

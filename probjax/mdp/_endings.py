@@ -56,10 +56,11 @@ def improve(
     """Like `greedy`, but the policy still ends if `old` did. Resting is worth `floor`.
 
     Going round in circles can tie with ending, or beat it by a rounding error, and so can going
-    all but round in circles. An action must therefore gain more than `margin`.
+    all but round in circles. An action that costs next to nothing must gain more than `margin`.
     """
     best, policy = greedy(q_values)
-    policy = jnp.where(best > pick(q_values, old) + margin, policy, old)
+    margins = jnp.where(pick(problem.rewards, policy) < -margin, 0, margin)
+    policy = jnp.where(best > pick(q_values, old) + margins, policy, old)
 
     def find_circles() -> Array:
         return ~reaches(problem.dynamics.under(policy), pick(q_values, policy) <= floor)

@@ -50,14 +50,17 @@ def run_stages(task: Task) -> tuple[Stage, Iterate]:
         stage, last, _ = state
         found = _iterate(task, stage, last)
         go_on = found.verdict.stalled & ~found.verdict.converged & (task.endings.stranded < 0)
-        go_on &= task.settings.allows(found.num_iters, found.work)
+        go_on &= task.exact & task.settings.allows(found.num_iters, found.work)
         go_on &= (stage.number < 2) | (found.verdict.bound < 0.9 * last.verdict.bound)
         return update_if(go_on, lambda: _next_stage(problem, stage, found), stage), found, go_on
 
     zeros, zero, no = jnp.zeros_like(problem.rewards[0]), jnp.int32(0), jnp.array(False)
     inf = jnp.full_like(problem.discount, jnp.inf)
     errors = jnp.zeros_like(problem.rewards) if task.reward_errors is None else task.reward_errors
-    stage = Stage(zeros, problem.payments if problem.is_game else problem.rewards, errors, zero)
+    rewards = problem.rewards
+    if problem.payments is not None and problem.is_game:
+        rewards = jnp.broadcast_to(problem.payments, problem.dynamics.probs.shape)
+    stage = Stage(zeros, rewards, errors, zero)
     verdict = Verdict(inf, inf, inf, no, no)
     found = Iterate(
         zeros, problem.rewards, inf, zeros, task.endings.policy, verdict, task.prior_iters, zero
@@ -127,7 +130,8 @@ def _iterate(task: Task, stage: Stage, found: Iterate) -> Iterate:
         def evaluate() -> tuple[Array, Array]:
             stable = (pick(q_values, last.policy) == pick(q_values, policy)).all()
             discounts = jnp.where(best <= floor, 0, discount)
-            return _evaluate(task, problem, latest, residuals, discounts, stable)
+            in_full = opening | (task.episodic & stable) | (settings.method == "policy")
+            return _evaluate(task, problem, latest, residuals, discounts, stable, in_full)
 
         due = go_on & (opening | (settings.method != "value"))
         guess, work = update_if(due, evaluate, (best - gain, jnp.int32(0)))
@@ -154,11 +158,17 @@ def _centred(task: Task, x: Array) -> Array:
 
 
 def _evaluate(
-    task: Task, problem: Problem, latest: Iterate, residuals: Array, discounts: Array, stable: Array
+    task: Task,
+    problem: Problem,
+    latest: Iterate,
+    residuals: Array,
+    discounts: Array,
+    stable: Array,
+    in_full: Array,
 ) -> tuple[Array, Array]:
     """A guess that is some of the way to the values of the latest policy, and the work done."""
     following = problem.following(problem.choose(latest.q_values, latest.policy))
-    in_full = task.episodic | (task.settings.method == "policy") | problem.is_game
+    in_full |= problem.is_game
 
     def step(fixed: Problem, guess: Array) -> tuple[Array, Array]:
         rest = residuals

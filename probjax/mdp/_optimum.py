@@ -92,7 +92,7 @@ def _iterate_plain(task: Task) -> Optimum:
 
     def run(state: tuple[Optimum, Array, Array]) -> tuple[Optimum, Array, Array]:
         last, warming, _ = state
-        start = task._replace(first_guess=last.values, prior_iters=last.num_iters)
+        start = task._replace(first_guess=last.values, prior_iters=last.num_iters, exact=~warming)
         found = _iterate(_nearly_undiscounted(start, warming))
         bound = jnp.where(warming, jnp.inf, found.error_bound)
         found = found._replace(error_bound=bound, converged=found.converged & ~warming)

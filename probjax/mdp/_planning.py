@@ -188,9 +188,8 @@ def _report(unbounded: Array, converged: Array, cause: str) -> None:
 
 
 def _solve(model: MDP, outcome: str, temperature: Array | float, settings: Settings) -> Solution:
-    problem = _prepare(model, outcome, temperature)
-    found = _optimize(problem, settings, certify=True)
-    soft = problem.temperature is not None
-    log_probs = log_policy(found.advantages, found.policy, temperature).T if soft else None
+    found = _optimize(_prepare(model, outcome, temperature), settings, certify=True)
+    soft = unless_literal_zero(temperature)
+    log_probs = None if soft is None else log_policy(found.advantages, found.policy, soft).T
     report = found.error_bound, found.num_iters, found.converged
     return Solution(found.values, found.policy, found.q_values.T, *report, log_probs)

@@ -84,7 +84,9 @@ def payment_advantages(problem: Problem, values: Array) -> tuple[Float[Array, "S
     assert problem.payments is not None
     ahead = exact_products(problem.discount, problem.dynamics.at_successors(values))
     high, low = accurate_sum([_capped(problem.payments), -values[:, None, None], *ahead])
-    return high + low, jnp.square(20 * unit_roundoff(values)) * jnp.abs(values).max()
+    return jnp.broadcast_to(high + low, problem.dynamics.probs.shape), jnp.square(
+        20 * unit_roundoff(values)
+    ) * jnp.abs(values).max()
 
 
 def _capped(rewards: Array) -> Array:

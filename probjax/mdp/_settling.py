@@ -78,4 +78,4 @@ def _evaluate(fixed: Problem, values: Array) -> tuple[Array, Array]:
     sweeps = sweeps_per_factorization(chain.dynamics)
     sweeps = sweeps or jnp.where(ending.all(), MAX_SWEEPS, _ENDLESS_SWEEPS)
     rewards = fixed.worth(fixed.rewards)
-    return solve_differences(chain, rewards, sweeps, jnp.finfo(values.dtype).eps, True)
+    return solve_differences(chain, rewards, sweeps, 2 * unit_roundoff(values), True)

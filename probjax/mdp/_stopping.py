@@ -49,6 +49,7 @@ class Task(NamedTuple):
         episodic: whether the discount is 1, and only policies that end are tried.
         levelled: as in `Chain`.
         prior_iters: the backups that went into `first_guess`.
+        exact: whether to go on, with a correction, when rounding stalls the iteration.
     """
 
     problem: Problem
@@ -60,6 +61,7 @@ class Task(NamedTuple):
     bar: ProgressBar | None
     first_guess: Float[Array, " S"]
     prior_iters: Int[Array, ""]
+    exact: Bool[Array, ""] | bool = True
 
 
 class Stage(NamedTuple):

@@ -269,3 +269,13 @@ def test_bad_input_is_named(changes, options, message):
     model = lds.LDS([0, 0], np.eye(2), lambda s: s, np.eye(2), jnp.sum, 1)
     with pytest.raises(ValueError, match=message):
         nonlinear.filter(model.replace(**changes), np.ones(4), **options)
+
+
+@pytest.mark.old_jax
+def test_a_changed_derivative_rule_is_seen():
+    def variance(slope):
+        sense = jax.custom_jvp(lambda state: 1 * state)
+        sense.defjvp(lambda primals, tangents: (sense(*primals), slope * tangents[0]))
+        return nonlinear.filter(lds.LDS(0, 1, 1, 0, sense, 1), [2], method="extended").covs.item()
+
+    assert [variance(1), variance(2)] == pytest.approx([1 / 2, 1 / 5])
