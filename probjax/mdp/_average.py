@@ -14,7 +14,7 @@ from probjax.mdp._model import MDP, AverageSolution, AverageValues
 from probjax.mdp._multichain import optimize_average
 from probjax.mdp._stopping import MAX_ITERS
 
-_TOO_SLOW = "the chain mixes too slowly for this precision"
+_TOO_SLOW = "the chain mixes too slowly for this precision or, if sparse, for a million sweeps"
 
 
 @kernel(f"raise max_iters, unless {_TOO_SLOW}", model=MODEL, max_iters=count(2))

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from probjax._core.arguments import Static
 from probjax._numerics.linalg import unless_zero
-from probjax.mdp._dynamics import Dynamics, is_chosen, is_sure, pick, pick_rows, row_sums
+from probjax.mdp._dynamics import Dynamics, is_chosen, pick, pick_rows, row_sums
 from probjax.mdp._model import MDP, Sparse, allowed_actions, probabilities
 
 # Actions [S], or their probabilities [A, S].
@@ -142,7 +142,7 @@ class Problem(NamedTuple):
     def terminal(self) -> Bool[Array, " S"]:
         """The states in which nothing happens ever again."""
         unpaid = (self.stakes() if self.is_game else self.rewards) == 0
-        return ((is_sure(self.dynamics.staying()) & unpaid) | (self.rewards == -jnp.inf)).all(0)
+        return self.dynamics.absorbing() & (unpaid | (self.rewards == -jnp.inf)).all(0)
 
 
 def unless_literal_zero(temperature: Array | float) -> Array | None:

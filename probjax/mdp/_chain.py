@@ -11,8 +11,15 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from probjax._core.batching import update_if
-from probjax._numerics.fixed_point import Linear, largest, sum_series, total_size, transposed
-from probjax.mdp._dynamics import Dynamics, is_sure, take
+from probjax._numerics.series import (
+    Linear,
+    largest,
+    sum_in_rounds,
+    sum_series,
+    total_size,
+    transposed,
+)
+from probjax.mdp._dynamics import Dynamics, take
 
 # Beyond this a sparse model never becomes a matrix.
 _MAX_FACTORED_SPARSE = 1024
@@ -58,8 +65,8 @@ class Chain(NamedTuple):
 
     def matrix(self) -> Float[Array, "S S"]:
         """The matrix of x - sweep(x), with the level taken out."""
-        rows = self.discounts[:, None] * self.dynamics.matrix()
-        return jnp.eye(len(rows), dtype=rows.dtype) - rows + self.level(rows)
+        matrix = jnp.diag(1 - self.discounts) + self.discounts[:, None] * self.dynamics.departures()
+        return matrix + self.level(jnp.eye(len(matrix), dtype=matrix.dtype) - matrix)
 
 
 def sweeps_per_factorization(dynamics: Dynamics) -> int | None:
@@ -80,26 +87,26 @@ def solve_differences(
     if chain.is_deterministic:
         return _sum_paths(chain, b, backward=False), jnp.int32(_MAX_DOUBLINGS)
     step, sweep = chain.sweeps()
-    may_be_matrix = sweeps_per_factorization(chain.dynamics) is not None
-    # Levelling and measuring a term take as long as a sparse step, so they are done seldom.
-    steps = [sweep] if may_be_matrix else [step, step, step, sweep]
-    x, _, converged, work = sum_series(steps, b, max_sweeps, rtol)
-    found = x, work.astype(jnp.int32)
+    if sweeps_per_factorization(chain.dynamics) is None:
+        # Levelling and measuring a term take as long as a sparse step, so they are done seldom.
+        x, _, work = sum_in_rounds([step, step, step, sweep], b, max_sweeps, rtol)
+        return x, work
+    x, converged, work = sum_series([sweep], b, max_sweeps, rtol)
 
     def factor() -> tuple[Array, Array]:
         exact, horizons = jnp.linalg.solve(chain.matrix(), jnp.stack([b, jnp.ones_like(b)], 1)).T
         # At discount 1 a policy that all but never ends has a singular matrix.
         solved = jnp.abs(horizons).max() * jnp.finfo(b.dtype).eps < 0.5
-        return jnp.where(solved, exact, x), jnp.where(solved, found[1], _SINGULAR_WORK)
+        return jnp.where(solved, exact, x), jnp.where(solved, work, _SINGULAR_WORK)
 
-    return update_if(~converged & may_factor, factor, found) if may_be_matrix else found
+    return update_if(~converged & may_factor, factor, (x, work))
 
 
 def solve_exactly(dynamics: Dynamics, discounts: Float[Array, " S"], b: Array) -> Array:
     """The x with x = b + discounts * P x, differentiable in every mode."""
     whole = Chain(dynamics, discounts, jnp.array(False))
     # A state that is never left is solved at once, and then held.
-    held = is_sure(dynamics.staying().sum(0)) | (discounts == 0)
+    held = dynamics.absorbing() | (discounts == 0)
     chain = Chain(dynamics, jnp.where(held, 0, discounts), ~held.any() & (discounts[0] < 1))
     stays = 1 / jnp.where(held, 1 - discounts, 1)
     budget, eps = sweeps_per_factorization(dynamics), jnp.finfo(b.dtype).eps
@@ -110,9 +117,10 @@ def solve_exactly(dynamics: Dynamics, discounts: Float[Array, " S"], b: Array) -
 
     def differences(b: Array, backward: bool) -> Array:
         steps, norm = [chain.sweeps(backward)[1]], total_size if backward else largest
-        x, _, converged, _ = sum_series(steps, b, budget or MAX_SWEEPS, eps, norm)
         if budget is None:
+            x, converged, _ = sum_in_rounds(steps, b, MAX_SWEEPS, eps, norm)
             return jnp.where(converged, x, jnp.nan)
+        x, converged, _ = sum_series(steps, b, budget, eps, norm)
 
         def factor() -> Array:
             return jnp.linalg.solve(chain.matrix().T if backward else chain.matrix(), b)

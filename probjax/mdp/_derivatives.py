@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
@@ -9,6 +10,7 @@ from jaxtyping import Float
 from probjax._numerics.fixed_point import fixed_point, known_value
 from probjax.mdp._bellman import Problem
 from probjax.mdp._chain import solve_exactly
+from probjax.mdp._dynamics import greedy
 from probjax.mdp._graph import ended
 from probjax.mdp._optimum import Optimum
 
@@ -19,6 +21,22 @@ def differentiable(problem: Problem, found: Optimum) -> Optimum:
     q_values = known_value(lambda pair: pair[0].backup(pair[1]), found.q_values, (problem, values))
     advantages = _advantages(problem, found, values)
     return found._replace(values=values, q_values=q_values, advantages=advantages)
+
+
+def differentiable_backups(problem: Problem, found: Optimum, num_backups: int) -> Optimum:
+    """The same for a fixed number of backups from zero, which is no fixed point."""
+
+    def replay(problem: Problem) -> tuple[Array, Array, Array]:
+        @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+        def back_up(values: Array) -> tuple[Array, Array]:
+            q_values = problem.backup(values)
+            return problem.worth(q_values, greedy(q_values)[1]), q_values
+
+        zeros = jnp.zeros_like(problem.rewards[0])
+        values, q_values = back_up(lax.fori_loop(1, num_backups, lambda _, v: back_up(v)[0], zeros))
+        return values, q_values, q_values - values
+
+    return Optimum(*known_value(replay, tuple(found[:3]), problem), *found[3:])
 
 
 def _advantages(problem: Problem, found: Optimum, values: Array) -> Float[Array, "A S"]:

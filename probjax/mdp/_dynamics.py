@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
+from probjax._core.batching import update_if
 from probjax._numerics.linalg import dot, fold, min_last, sum_last
 
 T = TypeVar("T")
@@ -77,14 +78,26 @@ class Dynamics(NamedTuple):
         """The expected change in `values`. It is exactly 0 where they are level."""
         return self.average(jnp.subtract, values, values[:, None, None])
 
-    def staying(self) -> Float[Array, "A S"]:
-        """The chance that an action leaves the state as it is."""
+    def stays(self) -> Bool[Array, "A S"]:
+        """Whether an action has no chance at all of leaving the state."""
         states = jnp.arange(len(self.probs), dtype=jnp.int32)
-        if self.successors is None:
-            return self.probs[states, :, states].T * self.scales
-        origins = states[:, None, None]
-        chances = sum_last(lambda p, s, o: p * (s == o), self.probs, self.successors, origins)
-        return chances.T * self.scales
+        if self.successors is not None:
+            origins = states[:, None, None]
+            return (
+                sum_last(lambda p, s, o: p * (s != o), self.probs, self.successors, origins).T == 0
+            )
+
+        def look_elsewhere() -> Array:
+            elsewhere = (states[:, None] != states).astype(self.probs.dtype)
+            return dot(self.probs, elsewhere[..., None])[..., 0].T == 0
+
+        # The diagonal can rule it out without a pass over the transitions.
+        likely = self.probs[states, :, states].T > 0.5
+        return update_if(likely.any(), look_elsewhere, likely)
+
+    def absorbing(self) -> Bool[Array, " S"]:
+        """The states that no action in use can leave."""
+        return (lax.stop_gradient(self).stays() | (self.scales == 0)).all(0)
 
     def under(self, policy: Int[Array, " S"]) -> "Dynamics":
         """The Markov chain of `policy`, as dynamics with one action."""
@@ -130,13 +143,16 @@ class Dynamics(NamedTuple):
 
         return push
 
-    def matrix(self) -> Float[Array, "S S"]:
-        """The transition matrix of a Markov chain."""
-        rows = self.probs * self.scales.T[..., None]
+    def departures(self) -> Float[Array, "S S"]:
+        """I - P for a Markov chain. The diagonal is a sum, so that rare moves keep their digits."""
+        rows, identity = self.probs * self.scales.T[..., None], jnp.eye(len(self.probs), dtype=bool)
         if self.successors is None:
-            return rows.sum(1)
-        origins = jnp.arange(len(rows))[:, None, None]
-        return jnp.zeros_like(rows, shape=(len(rows),) * 2).at[origins, self.successors].add(rows)
+            moves = rows.sum(1)
+        else:
+            origins = jnp.arange(len(rows))[:, None, None]
+            moves = jnp.zeros_like(identity, rows.dtype).at[origins, self.successors].add(rows)
+        moves = jnp.where(identity, 0, moves)
+        return jnp.where(identity, moves.sum(1), -moves)
 
 
 def row_sums(probs: Float[Array, "*T S A B"]) -> Float[Array, "*T S A"]:
@@ -145,10 +161,6 @@ def row_sums(probs: Float[Array, "*T S A B"]) -> Float[Array, "*T S A"]:
     A negative entry is magnified, so that the one pass shows every fault in a row.
     """
     return sum_last(lambda p: jnp.minimum(p, p * 2.0**60), lax.stop_gradient(probs))
-
-
-def is_sure(chances: Array) -> Array:
-    return chances >= 1 - jnp.finfo(chances.dtype).eps
 
 
 def pick(table: Float[Array, "A S"], policy: Int[Array, " S"]) -> Float[Array, " S"]:

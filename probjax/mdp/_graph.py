@@ -5,19 +5,14 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from probjax._core.batching import update_if
+from probjax._numerics.series import Linear
 from probjax.mdp._bellman import Problem
-from probjax.mdp._dynamics import Dynamics, is_sure, take
+from probjax.mdp._dynamics import Dynamics, take
 
 
 def reaches(chain: Dynamics, goal: Bool[Array, " S"]) -> Bool[Array, " S"]:
     """The states from which the goal can be reached."""
-
-    def grow(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        reached = state[0]
-        new = (chain.expect(reached.astype(chain.probs.dtype)) > 0).any(0) & ~reached
-        return reached | new, new.any()
-
-    return lax.while_loop(lambda state: state[1], grow, (goal, goal.any() & ~goal.all()))[0]
+    return _spread(lambda x: chain.expect(x).sum(0), goal, chain)
 
 
 def ended(fixed: Problem) -> Bool[Array, " S"]:
@@ -25,7 +20,7 @@ def ended(fixed: Problem) -> Bool[Array, " S"]:
 
     def find() -> Array:
         chain, paid = fixed.markov_chain(), fixed.worth(fixed.stakes()) > 0
-        terminal = is_sure(chain.staying().sum(0)) & (fixed.worth(fixed.rewards) == 0)
+        terminal = chain.absorbing() & (fixed.worth(fixed.rewards) == 0)
         return terminal | ~reaches(chain, paid | terminal)
 
     return update_if(fixed.discount == 1, find, jnp.zeros_like(fixed.rewards[0], bool))
@@ -36,7 +31,7 @@ def unbounded_values(fixed: Problem) -> Float[Array, " S"]:
 
     def find() -> Array:
         chain, rewards = fixed.dynamics, fixed.rewards[0]
-        endless = ~reaches(chain, ended(fixed)) & (fixed.stakes()[0] > 0)
+        endless = find_recurrent(chain, find_roots(chain)) & (fixed.stakes()[0] > 0)
         rises, falls = (reaches(chain, endless & signed) for signed in (rewards >= 0, rewards <= 0))
         return jnp.where(rises, jnp.inf, zeros) - jnp.where(falls, jnp.inf, zeros)
 
@@ -62,6 +57,19 @@ def find_roots(chain: Dynamics) -> Int[Array, " S"]:
 
     # The first state within reach only rises along a path, until a class holds it constant.
     return spread(spread(jnp.arange(len(chain.probs), dtype=jnp.int32), 1), -1)
+
+
+def find_recurrent(chain: Dynamics, roots: Int[Array, " S"]) -> Bool[Array, " S"]:
+    """The states that the chain keeps coming back to: those that a root can reach."""
+    return _spread(chain.stepper(backward=True), roots == jnp.arange(len(roots)), chain)
+
+
+def _spread(step: Linear, states: Bool[Array, " S"], chain: Dynamics) -> Bool[Array, " S"]:
+    def grow(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        new = (step(state[0].astype(chain.probs.dtype)) > 0) & ~state[0]
+        return state[0] | new, new.any()
+
+    return lax.while_loop(lambda state: state[1], grow, (states, states.any() & ~states.all()))[0]
 
 
 def first(states: Bool[Array, " S"]) -> Int[Array, ""]:

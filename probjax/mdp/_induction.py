@@ -5,7 +5,7 @@ summed apart. Once the differences of a constant model stop changing, so does th
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 
 from probjax._core.batching import update_if
 from probjax._numerics.compensated import two_sum
+from probjax._numerics.fixed_point import known_value
 from probjax._numerics.scan import split_varying
 from probjax.mdp._bellman import Policy, Problem, log_policy, prepare
 from probjax.mdp._dynamics import greedy, row_sums
@@ -65,45 +66,74 @@ def induct(stages: Stages, horizon: int, outcome: str) -> tuple[Totals, Decision
     varying, step_at = _steps(stages, outcome)
     last = _last_totals(stages)
     # Without a discount, terminal values or entropy, the two totals are the same.
-    alike = (stages.model.discount == 1).all() & ~last[0].any() & (stages.temperature is None)
+    alike = (
+        (stages.model.discount == 1).all()
+        & ~last[0].differences.any()
+        & (stages.temperature is None)
+    )
 
     def go_back(state: tuple, entries: list[Array]) -> tuple[tuple, Decisions]:
         totals, backed_up, changed = state
         step = step_at(entries)
 
         def back_up() -> tuple[Totals, Decisions]:
-            return _back_up(step, [x.differences for x in totals], stages.policy is None, alike)
+            return _back_up(step, totals, stages.policy is None, alike)
 
         backed_up = back_up() if varying else update_if(changed, back_up, backed_up)
-        scored, counted = map(_moved, totals, backed_up[0], (step.scored.discount, 1))
-        return ((scored[0], counted[0]), backed_up, scored[1] | counted[1]), backed_up[1]
+        totals, changed = _moved_both(totals, backed_up[0], step)
+        return (totals, backed_up, changed), backed_up[1]
 
-    zero = jnp.zeros((), last[0].dtype)
     shapes = jax.eval_shape(
         lambda: _back_up(step_at([x[0] for x in varying]), last, stages.policy is None, alike)
     )
-    start = tuple(_Total(x, zero, zero) for x in last), jax.tree.map(jnp.zeros_like, shapes), True
+    start = last, jax.tree.map(jnp.zeros_like, shapes), jnp.array(True)
     (totals, _, _), decisions = lax.scan(go_back, start, varying, horizon, reverse=True)
-    scored, counted = (x.differences + (x.level + x.error) for x in totals)
-    return (scored, counted), decisions
+    return _joined(totals), decisions
 
 
 def replay(stages: Stages, horizon: int, outcome: str) -> tuple[Totals, Array | None]:
-    """The totals and log probabilities of `induct`, by its plain recursion, for derivatives."""
+    """The totals and log probabilities of `induct`, with every step made, for derivatives."""
     varying, step_at = _steps(stages, outcome)
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def go_back(totals: Totals, entries: list[Array]) -> tuple[Totals, Array | None]:
-        totals, decisions = _back_up(step_at(entries), totals, stages.policy is None, None)
-        return totals, decisions.log_probs
+    def go_back(totals: tuple[_Total, ...], entries: list[Array]) -> tuple[tuple, Array | None]:
+        step = step_at(entries)
+        step = _Step(*(_as_given(x, total.level) for x, total in zip(step, totals, strict=True)))
+        backed_up, decisions = _back_up(step, totals, stages.policy is None, None)
+        return _moved_both(totals, backed_up, step)[0], decisions.log_probs
 
-    return lax.scan(go_back, _last_totals(stages), varying, horizon, reverse=True)
+    totals, log_probs = lax.scan(go_back, _last_totals(stages), varying, horizon, reverse=True)
+    return _joined(totals), log_probs
 
 
-def _last_totals(stages: Stages) -> Totals:
+def _as_given(problem: Problem, level: Array) -> Problem:
+    """The level skips the backup because probabilities sum to 1. Their derivatives need not."""
+
+    def surplus(parts: tuple[Array, Array, Array | None]) -> Array:
+        probs, scales, weights = parts
+        masses = jnp.ones_like(scales) if problem.is_game else probs.sum(2).T * scales
+        return masses if weights is None else masses - 1 / weights.sum(0)
+
+    parts = problem.dynamics.probs, problem.dynamics.scales, problem.weights
+    zeros = known_value(surplus, jnp.zeros_like(problem.rewards), parts)
+    return problem._replace(rewards=problem.rewards + problem.discount * level * zeros)
+
+
+def _joined(totals: tuple[_Total, ...]) -> Totals:
+    scored, counted = (x.differences + (x.level + x.error) for x in totals)
+    return scored, counted
+
+
+def _moved_both(totals: tuple[_Total, ...], backed_up: Totals, step: _Step) -> tuple[tuple, Array]:
+    scored, counted = map(_moved, totals, backed_up, (step.scored.discount, 1))
+    return (scored[0], counted[0]), scored[1] | counted[1]
+
+
+def _last_totals(stages: Stages) -> tuple[_Total, ...]:
     rewards = stages.model.rewards
     zeros = jnp.zeros_like(rewards, shape=rewards.shape[-3])
-    return zeros if stages.terminal_values is None else stages.terminal_values, zeros
+    values = zeros if stages.terminal_values is None else stages.terminal_values
+    return tuple(_Total(x, zeros[0], zeros[0]) for x in (values, zeros))
 
 
 def _steps(stages: Stages, outcome: str) -> tuple[list[Array], Callable[[list[Array]], _Step]]:
@@ -136,10 +166,10 @@ def _followed(problem: Problem, policy: Policy, lasting: bool) -> Problem:
 
 
 def _back_up(
-    step: _Step, totals: Any, choosing: bool, alike: Array | None
+    step: _Step, totals: tuple[_Total, ...], choosing: bool, alike: Array | None
 ) -> tuple[Totals, Decisions]:
     problem = step.scored
-    q_values = problem.backup(totals[0])
+    q_values = problem.backup(totals[0].differences)
     actions = greedy(q_values)[1]
     values = problem.worth(q_values, actions)
 
@@ -147,7 +177,7 @@ def _back_up(
         counted = step.counted
         if choosing:
             counted = counted.following(problem.choose(q_values, actions))
-        return counted.worth(counted.backup(totals[1]))
+        return counted.worth(counted.backup(totals[1].differences))
 
     sums = count() if alike is None else update_if(~alike, count, values)
     soft = problem.temperature

@@ -13,13 +13,14 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._core.batching import update_if
+from probjax._numerics.series import SLOW
 from probjax.mdp._bellman import Problem
 from probjax.mdp._chain import MAX_SWEEPS, Chain, solve_differences, sweeps_per_factorization
 from probjax.mdp._dynamics import Dynamics, greedy, pick
 from probjax.mdp._endings import improve
 from probjax.mdp._nature import play_out, reply
 from probjax.mdp._rounding import advantages, contention, payment_advantages, unit_roundoff
-from probjax.mdp._stopping import Parts, Stage, Task, Verdict, default_tolerance, judge
+from probjax.mdp._stopping import Parts, Stage, Task, Verdict, judge
 
 # Between backups, `solve` sweeps until the residual has fallen this far, or this many times.
 _EVALUATION_RTOL = 0.003
@@ -50,7 +51,9 @@ def run_stages(task: Task) -> tuple[Stage, Iterate]:
         stage, last, _ = state
         found = _iterate(task, stage, last)
         go_on = found.verdict.stalled & ~found.verdict.converged & (task.endings.stranded < 0)
-        go_on &= task.exact & task.settings.allows(found.num_iters, found.work)
+        go_on &= ~(task.warming & problem.is_plain) & task.settings.allows(
+            found.num_iters, found.work
+        )
         go_on &= (stage.number < 2) | (found.verdict.bound < 0.9 * last.verdict.bound)
         return update_if(go_on, lambda: _next_stage(problem, stage, found), stage), found, go_on
 
@@ -118,8 +121,7 @@ def _iterate(task: Task, stage: Stage, found: Iterate) -> Iterate:
         inexact = (stage.number > 0) | (task.reward_errors is not None)
         error = update_if(inexact, reward_error, jnp.zeros_like(gain))
         parts = Parts(residuals, guess, future, best, level, values, error)
-        tol = default_tolerance(task, values, policy)
-        verdict = judge(task, stage, last.verdict, parts, tol, num_iters)
+        verdict = judge(task, stage, last.verdict, parts, policy, num_iters)
         verdict = verdict._replace(
             stalled=verdict.stalled & ~opening, converged=verdict.converged & ~opening
         )
@@ -147,7 +149,7 @@ def _iterate(task: Task, stage: Stage, found: Iterate) -> Iterate:
 
 def _margin(task: Task, stage: Stage, guess: Array, opening: Array) -> Array:
     """At discount 1, how much an action must gain to replace another."""
-    margin = unit_roundoff(guess) * (jnp.abs(stage.base).max() + _NOISE * jnp.abs(guess).max())
+    margin = unit_roundoff(guess) * (jnp.abs(stage.base) + _NOISE * jnp.abs(guess))
     # A correction, and value iteration, open with no guess that they could choose by.
     blind = (stage.number > 0) | (task.settings.method == "value")
     return jnp.where(opening & blind, jnp.inf, margin)
@@ -169,6 +171,9 @@ def _evaluate(
     """A guess that is some of the way to the values of the latest policy, and the work done."""
     following = problem.following(problem.choose(latest.q_values, latest.policy))
     in_full |= problem.is_game
+    if sweeps_per_factorization(following.dynamics) is None:
+        # A policy that has stood for so many sweeps is worth solving for.
+        in_full |= stable & (latest.work >= SLOW)
 
     def step(fixed: Problem, guess: Array) -> tuple[Array, Array]:
         rest = residuals

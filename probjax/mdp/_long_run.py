@@ -12,17 +12,18 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._core.batching import update_if
-from probjax._numerics.fixed_point import Linear, largest, sum_tapered, total_size, transposed
+from probjax._numerics.series import Linear, largest, sum_in_rounds, total_size, transposed
 from probjax.mdp._chain import MAX_SWEEPS, sweeps_per_factorization
 from probjax.mdp._dynamics import Dynamics, take
-from probjax.mdp._graph import find_roots
+from probjax.mdp._graph import find_recurrent, find_roots
 
 
 def gain_and_bias(
-    chain: Dynamics, rewards: Float[Array, " S"], base: Array | int = 0
+    chain: Dynamics, rewards: Float[Array, " S"], base: Array | None = None
 ) -> tuple[Float[Array, " S"], Float[Array, " S"]]:
-    """The gain, and the bias whose sum with `base` has a long-run mean of 0. Differentiable."""
+    """The gain and the bias, differentiably; or, given a `base`, what it lacks of the bias."""
     roots = find_roots(lax.stop_gradient(chain))
+    recurrent = base is None or find_recurrent(chain, roots)
     solve = functools.partial(_solve, chain, roots)
 
     def split(b: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
@@ -35,7 +36,8 @@ def gain_and_bias(
             return gain, x - gain + solve(rooted - gain)
 
         gain, bias = update_if((roots != roots[0]).any(), share_out, (rooted, x - rooted))
-        return base + bias, (gain, bias)
+        # Transient states count for nothing in the long run, but their size would cost digits.
+        return bias if base is None else jnp.where(recurrent, base + bias, 0), (gain, bias)
 
     # The second round finds the long-run mean of the first one's bias.
     gains, biases = lax.scan(split, rewards, length=2)[1]
@@ -49,17 +51,13 @@ def _solve(chain: Dynamics, roots: Int[Array, " S"], b: Array) -> Array:
         return take(x, roots)
 
     def matrix() -> Array:
-        # The chance of leaving is summed, not subtracted from 1, so that rare moves keep digits.
-        identity = jnp.eye(len(b), dtype=b.dtype)
-        moves = chain.matrix() * (1 - identity)
-        return identity * moves.sum(1) - moves + identity[roots]
+        return chain.departures() + (roots[:, None] == jnp.arange(len(b)))
 
     def solve(backward: bool, _: Linear, b: Array) -> Array:
         step, norm = chain.stepper(backward=backward), total_size if backward else largest
         level = transposed(at_roots) if backward else at_roots
-        x, converged = sum_tapered(
-            lambda x: step(x) - level(x), b, budget or MAX_SWEEPS, jnp.finfo(b.dtype).eps, norm
-        )
+        steps, rtol = [lambda x: step(x) - level(x)], jnp.finfo(b.dtype).eps
+        x, converged, _ = sum_in_rounds(steps, b, budget or MAX_SWEEPS, rtol, norm, tapered=True)
         if budget is None:
             return jnp.where(converged, x, jnp.nan)
         return update_if(

@@ -73,15 +73,14 @@ def _plan(problem: Problem, settings: Settings, undiscounted: Array) -> Task:
     guess = jnp.where(settings.method == "value", 0, problem.worth(problem.rewards))
     bar = ProgressBar("MDP", settings.max_iters) if settings.progress else None
     endings, errors = plan_endings(problem, undiscounted), reward_errors(problem)
-    return Task(
-        problem, settings, undiscounted, endings, levelled, errors, bar, guess, jnp.int32(0)
-    )
+    start = guess, jnp.int32(0), jnp.array(False)
+    return Task(problem, settings, undiscounted, endings, levelled, errors, bar, *start)
 
 
 def _nearly_undiscounted(task: Task, flag: Array) -> Task:
     discount = jnp.where(flag, _NEARLY_ONE, task.problem.discount)
     problem = task.problem._replace(discount=discount)
-    return task._replace(problem=problem, episodic=task.episodic & ~flag)
+    return task._replace(problem=problem, episodic=task.episodic & ~flag, warming=flag)
 
 
 def _iterate_plain(task: Task) -> Optimum:
@@ -92,7 +91,7 @@ def _iterate_plain(task: Task) -> Optimum:
 
     def run(state: tuple[Optimum, Array, Array]) -> tuple[Optimum, Array, Array]:
         last, warming, _ = state
-        start = task._replace(first_guess=last.values, prior_iters=last.num_iters, exact=~warming)
+        start = task._replace(first_guess=last.values, prior_iters=last.num_iters)
         found = _iterate(_nearly_undiscounted(start, warming))
         bound = jnp.where(warming, jnp.inf, found.error_bound)
         found = found._replace(error_bound=bound, converged=found.converged & ~warming)
@@ -136,7 +135,7 @@ def _settle(problem: Problem, near: Optimum, settings: Settings) -> Optimum:
         jnp.where(found.stable, found.stranded, -1),
         jnp.full_like(near.error_bound, jnp.inf),
         found.num_iters,
-        found.stable & (found.stranded < 0),
+        found.stable & (found.stranded < 0) & ~settings.never_stop,
     )
 
 

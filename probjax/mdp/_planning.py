@@ -6,11 +6,12 @@ from jaxtyping import Float, Int
 
 from probjax._core.arguments import ZERO_OR_POSITIVE, count
 from probjax._core.kernel import kernel, warn_unless
-from probjax._numerics.fixed_point import known_value, transposed
+from probjax._numerics.fixed_point import known_value
+from probjax._numerics.series import transposed
 from probjax.mdp._arguments import DISTRIBUTION, MODEL, OUTCOME, POLICY, VALUES
 from probjax.mdp._bellman import Problem, log_policy, prepare, unless_literal_zero
 from probjax.mdp._chain import solve_exactly
-from probjax.mdp._derivatives import differentiable
+from probjax.mdp._derivatives import differentiable, differentiable_backups
 from probjax.mdp._dynamics import is_chosen
 from probjax.mdp._graph import ended, first, reaches, unbounded_values
 from probjax.mdp._model import MDP, Solution
@@ -18,11 +19,13 @@ from probjax.mdp._optimum import Optimum, optimize
 from probjax.mdp._stopping import MAX_ITERS, Settings
 
 _MAX_BACKUPS = 100_000
+_LOST_VISITS = 0.01
 _UNBOUNDED = "the value of state {} is unbounded: at discount 1, its rewards may never end"
-_TOO_SLOW = "the chain is too slow to end or to mix for this precision"
+_TOO_SLOW = "the chain is too slow to end or mix for this precision or, if sparse, for its sweeps"
 
 _solver = kernel(
-    "raise max_iters or tol; at discount 1, a cycle whose rewards cancel leaves no error bound",
+    "raise max_iters or tol. At discount 1, very long episodes or a cycle whose rewards cancel "
+    "can leave no error bound",
     model=MODEL,
     outcome=OUTCOME,
     temperature=ZERO_OR_POSITIVE,
@@ -159,11 +162,17 @@ def occupancy(
     discounts = jnp.where(over | ~ending, 0, model.discount)
     visits = transposed(lambda b: solve_exactly(fixed.markov_chain(), discounts, b))(initial)
     unbounded = first(~ending & (visits > 0))
-    _report(unbounded, jnp.isfinite(visits).all(), "the policy may never end: it stays in state {}")
+    # Whatever is not discounted away must end, unless rounding has lost it.
+    sound = jnp.abs(((1 - discounts) * visits).sum() - 1) < _LOST_VISITS
+    _report(unbounded, sound, "the policy may never end: it stays in state {}")
     # Rounding can leave a state that is never visited just below 0.
     visits = known_value(lambda x: x, jnp.maximum(visits, 0), visits)
     weights = is_chosen(problem.rewards, policy).T if policy.ndim == 1 else policy
-    return jnp.where(over, 0, visits)[:, None] * weights * jnp.where(unbounded < 0, 1, jnp.nan)
+    return (
+        jnp.where(over, 0, visits)[:, None]
+        * weights
+        * jnp.where(sound & (unbounded < 0), 1, jnp.nan)
+    )
 
 
 def _prepare(model: MDP, outcome: str, temperature: Array | float) -> Problem:
@@ -176,9 +185,11 @@ def _prepare(model: MDP, outcome: str, temperature: Array | float) -> Problem:
 
 
 def _optimize(problem: Problem, settings: Settings, certify: bool) -> Optimum:
-    settings = settings._replace(tol=lax.stop_gradient(settings.tol))
-    found = optimize(lax.stop_gradient(problem), settings, certify=certify)
+    frozen = settings._replace(tol=lax.stop_gradient(settings.tol))
+    found = optimize(lax.stop_gradient(problem), frozen, certify=certify)
     _report(found.unbounded, found.converged | settings.never_stop, _UNBOUNDED)
+    if settings.method == "value" and isinstance(settings.tol, int):  # The literal 0.
+        return differentiable_backups(problem, found, settings.max_iters)
     return differentiable(problem, found)
 
 

@@ -20,7 +20,8 @@ from probjax.mdp._stopping import Settings
 
 # States that never end get huge values of the right sign, so that the loser looks for a way out.
 _ENDLESS_DISCOUNT = 1 - 2.0**-20
-_ENDLESS_SWEEPS = 2**12
+_ENDLESS_SWEEPS = 2**11
+_ENDLESS_SCALE = 2.0**30
 
 
 class Settled(NamedTuple):
@@ -60,7 +61,7 @@ def settle(problem: Problem, start: Settled, settings: Settings) -> Settled:
         return Settled(values, q_values, policy, replies, stranded, *effort, stable)
 
     def unfinished(last: Settled) -> Array:
-        return ~last.stable & settings.allows(last.num_iters, last.work)
+        return (~last.stable | settings.never_stop) & settings.allows(last.num_iters, last.work)
 
     return lax.while_loop(unfinished, improve, start)
 
@@ -78,4 +79,9 @@ def _evaluate(fixed: Problem, values: Array) -> tuple[Array, Array]:
     sweeps = sweeps_per_factorization(chain.dynamics)
     sweeps = sweeps or jnp.where(ending.all(), MAX_SWEEPS, _ENDLESS_SWEEPS)
     rewards = fixed.worth(fixed.rewards)
-    return solve_differences(chain, rewards, sweeps, 2 * unit_roundoff(values), True)
+    # Unless they could cancel, even tiny rewards that never end outweigh any that do.
+    endless = jnp.where(ending, 0, rewards)
+    may_cancel = (endless > 0).any() & (endless < 0).any()
+    rewards *= jnp.where(ending | may_cancel, 1, _ENDLESS_SCALE)
+    # Sweeps go on far below rounding, for the sake of states that are small beside others.
+    return solve_differences(chain, rewards, sweeps, unit_roundoff(values) ** 2, True)

@@ -18,6 +18,8 @@ MAX_ITERS = 10_000
 # The default tolerance as a share of the largest value. Iteration aims at a tenth of it, and
 # leaves the rest to the bound's worst-case allowance for rounding.
 _DEFAULT_TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
+# Where rounding allows, no state is resolved over this many times more coarsely than that share.
+_UNEVEN = 100
 # A soft policy feels small errors, and its last digits cost only one more Newton step.
 _SOFT_AIM = 1000
 # At discount 1, residuals are driven below rounding for episodes of this many steps.
@@ -49,7 +51,7 @@ class Task(NamedTuple):
         episodic: whether the discount is 1, and only policies that end are tried.
         levelled: as in `Chain`.
         prior_iters: the backups that went into `first_guess`.
-        exact: whether to go on, with a correction, when rounding stalls the iteration.
+        warming: whether this is only a start for discount 1, which may stop whatever `tol` is.
     """
 
     problem: Problem
@@ -61,7 +63,7 @@ class Task(NamedTuple):
     bar: ProgressBar | None
     first_guess: Float[Array, " S"]
     prior_iters: Int[Array, ""]
-    exact: Bool[Array, ""] | bool = True
+    warming: Bool[Array, ""]
 
 
 class Stage(NamedTuple):
@@ -119,8 +121,15 @@ def default_tolerance(task: Task, values: Array, policy: Array, slack: int = 1) 
     return jnp.maximum(tol, 4 * jnp.max(soft_error(problem)) * horizon)
 
 
+def _finer(tol: Array, task: Task, values: Array, policy: Array) -> Array:
+    """`tol`, or less if some states are so small beside others that it would drown them."""
+    scales = jnp.maximum(jnp.abs(values), jnp.abs(pick(task.problem.rewards, policy)))
+    smallest = jnp.where(scales > 0, scales, jnp.inf).min()
+    return jnp.clip(_UNEVEN * relative_tolerance(tol) * smallest, unit_roundoff(tol) * tol, tol)
+
+
 def judge(
-    task: Task, stage: Stage, last: Verdict, parts: Parts, default_tol: Array, num_iters: Array
+    task: Task, stage: Stage, last: Verdict, parts: Parts, policy: Array, num_iters: Array
 ) -> Verdict:
     """Bound the error of a backup, and decide whether to stop."""
     spread, guess, future, best, level, size, error = (jnp.abs(x).max() for x in parts)
@@ -136,9 +145,12 @@ def judge(
     laps = jnp.minimum(1 / (1 - discount), num_iters / 8) if task.settings.method == "value" else 0
     within_rounding = spread <= rounding + 8 * noise * jnp.where(discount == 1, 0, laps)
     stalled = (spread <= 2 * noise) | (within_rounding & (spread >= last.spread))
+    default_tol = default_tolerance(task, parts.values, policy)
+    fine_tol = _finer(default_tol, task, parts.values, policy)
     if tol is None:
-        aim = default_tol / (10 if problem.temperature is None else _SOFT_AIM)
-        converged = (bound <= default_tol) & ((drift <= aim) | stalled)
+        aim = fine_tol / (10 if problem.temperature is None else _SOFT_AIM)
+        converged = bound <= jnp.where(stage.number == 0, fine_tol, default_tol)
+        converged &= (drift <= aim) | stalled
         # If only the allowance for rounding is in the way, more of the same is no use.
         stalled |= drift <= aim
     else:
@@ -148,11 +160,11 @@ def judge(
     )
 
     # At discount 1 the bound is found afterwards, from values corrected once.
-    aim = u * size / _LONG_EPISODE
+    aim = u * fine_tol / relative_tolerance(size) / _LONG_EPISODE
     stalled |= spread <= aim
     undiscounted = Verdict(bound, spread, aim, stalled & (stage.number > 0), stalled)
     verdict = select(task.episodic, undiscounted, discounted)
-    may_stop = ~task.settings.never_stop
+    may_stop = ~task.settings.never_stop | task.warming
     return verdict._replace(
         converged=verdict.converged & may_stop, stalled=verdict.stalled & may_stop
     )

@@ -1,0 +1,136 @@
+"""The series b + A b + A A b + ..., which solves x = b + A x without the matrix A."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.sparse.linalg import bicgstab
+
+from probjax._core.batching import select, update_if
+
+Linear = Callable[[Array], Array]
+
+_FIRST_TAPER = 16
+# A series that needs more terms than this is worth trying to cut short.
+SLOW = 2048
+_KRYLOV_RTOL = 1e-3
+
+
+class Sum(NamedTuple):
+    total: Array
+    converged: Array
+    num_terms: Array
+
+
+def largest(x: Array) -> Array:
+    return jnp.abs(x).max()
+
+
+def total_size(x: Array) -> Array:
+    """The size that suits a measure, such as the visits to each state, which may spread thin."""
+    return jnp.abs(x).sum()
+
+
+def transposed(function: Linear) -> Linear:
+    """The transpose of a linear map from vectors to vectors of the same size."""
+    return lambda x: jax.linear_transpose(function, x)(x)[0]
+
+
+def sum_series(
+    steps: list[Linear], b: Array, max_terms: int | Array, rtol: Any, norm: Linear = largest
+) -> Sum:
+    """Add terms until they fall to `rtol` of the first.
+
+    Each of the `steps` applies A. They take turns, and a term is measured only after the last.
+    """
+    return _partial_sum(steps, b, max_terms, rtol * norm(b), norm)[0]
+
+
+def sum_in_rounds(
+    steps: list[Linear],
+    b: Array,
+    max_terms: int | Array,
+    rtol: Any,
+    norm: Linear = largest,
+    *,
+    tapered: bool = False,
+) -> Sum:
+    """Like `sum_series`, for terms that may fall very slowly, or go round in circles.
+
+    Each round adds n terms and starts again from what they leave, with n doubled if it gained
+    little. If `tapered`, it adds n more with falling weights, which cancels any period up to about
+    n. A long round ends with a try of BiCGSTAB, which suits chains that diffuse.
+    """
+    small, apply = rtol * norm(b), steps[-1]
+    may_be_slow = not isinstance(max_terms, int) or max_terms > SLOW
+
+    def add_round(state: Any) -> Any:
+        total, old, size, n, num_terms = state
+        n = jnp.minimum(n, max_terms - num_terms)
+        head, last = _partial_sum(steps, old, n, small, norm)
+        total, num_terms = total + head.total, num_terms + head.num_terms
+        if tapered:
+            n = jnp.where(head.converged, 0, n)
+            tail, rest = _taper(apply, last, n)
+            total, num_terms = total + tail, num_terms + n
+        else:
+            rest = last  # It stays in the next round's sum.
+            total -= jnp.where(head.converged | (num_terms >= max_terms), 0, last)
+        if may_be_slow:
+            due = ~head.converged & (n >= SLOW) & (num_terms < max_terms)
+            total, rest = update_if(
+                due, lambda: _leap(apply, total, rest, n // 4, norm), (total, rest)
+            )
+            num_terms += jnp.where(due, n, 0)
+        longer = jnp.where(norm(rest) > size / 8, 2 * n, n)
+        return total, rest, norm(rest), longer, num_terms
+
+    total, _, size, _, num_terms = lax.while_loop(
+        lambda state: (state[2] > small) & (state[4] < max_terms),
+        add_round,
+        (jnp.zeros_like(b), b, norm(b), jnp.int32(_FIRST_TAPER if tapered else SLOW), jnp.int32(0)),
+    )
+    return Sum(total, size <= small, num_terms)
+
+
+def _partial_sum(
+    steps: list[Linear], b: Array, max_terms: Any, small: Array, norm: Linear
+) -> tuple[Sum, Array]:
+    """The sum until a term is `small`, and its last term."""
+
+    def add_terms(state: Any) -> Any:
+        total, term, _, num_terms = state
+        for step in steps:
+            term = step(term)
+            total += term
+        return total, term, norm(term), num_terms + len(steps)
+
+    total, term, size, num_terms = lax.while_loop(
+        lambda state: (state[2] > small) & (state[3] < max_terms),
+        add_terms,
+        (b, b, norm(b), jnp.int32(0)),
+    )
+    return Sum(total, size <= small, num_terms), term
+
+
+def _taper(apply: Linear, last: Array, n: Array) -> tuple[Array, Array]:
+    """The n terms after `last` with weights that fall to 0, and the residual that this leaves."""
+
+    def add_term(k: Array, sums: Any) -> Any:
+        tail, rest, term = sums
+        term = apply(term)
+        return tail + (n - 1 - k) / n * term, rest + term / n, term
+
+    return lax.fori_loop(0, n, add_term, (jnp.zeros_like(last), jnp.zeros_like(last), last))[:2]
+
+
+def _leap(apply: Linear, total: Array, rest: Array, max_iters: Array, norm: Linear) -> Any:
+    """The total and the residual after BiCGSTAB, if that halves the residual."""
+    size = largest(rest)
+    step = (
+        size * bicgstab(lambda x: x - apply(x), rest / size, tol=_KRYLOV_RTOL, maxiter=max_iters)[0]
+    )
+    left = rest - (step - apply(step))
+    return select(norm(left) < norm(rest) / 2, (total + step, left), (total, rest))
