@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.sparse.linalg import bicgstab
 
 from probjax._core.batching import select, update_if
 
@@ -15,7 +14,7 @@ Linear = Callable[[Array], Array]
 _FIRST_TAPER = 16
 # A series that needs more terms than this is worth trying to cut short.
 SLOW = 2048
-_KRYLOV_RTOL = 1e-3
+_MOMENTUM_DECAY = 4
 
 
 class Sum(NamedTuple):
@@ -61,7 +60,7 @@ def sum_in_rounds(
 
     Each round adds n terms and starts again from what they leave, with n doubled if it gained
     little. If `tapered`, it adds n more with falling weights, which cancels any period up to about
-    n. A long round ends with a try of BiCGSTAB, which suits chains that diffuse.
+    n. A long round ends with as many steps with momentum, which suits chains that diffuse.
     """
     small, apply = rtol * norm(b), steps[-1]
     may_be_slow = not isinstance(max_terms, int) or max_terms > SLOW
@@ -80,9 +79,7 @@ def sum_in_rounds(
             total -= jnp.where(head.converged | (num_terms >= max_terms), 0, last)
         if may_be_slow:
             due = ~head.converged & (n >= SLOW) & (num_terms < max_terms)
-            total, rest = update_if(
-                due, lambda: _leap(apply, total, rest, n // 4, norm), (total, rest)
-            )
+            total, rest = update_if(due, lambda: _leap(apply, total, rest, n, norm), (total, rest))
             num_terms += jnp.where(due, n, 0)
         longer = jnp.where(norm(rest) > size / 8, 2 * n, n)
         return total, rest, norm(rest), longer, num_terms
@@ -126,11 +123,23 @@ def _taper(apply: Linear, last: Array, n: Array) -> tuple[Array, Array]:
     return lax.fori_loop(0, n, add_term, (jnp.zeros_like(last), jnp.zeros_like(last), last))[:2]
 
 
-def _leap(apply: Linear, total: Array, rest: Array, max_iters: Array, norm: Linear) -> Any:
-    """The total and the residual after BiCGSTAB, if that halves the residual."""
-    size = largest(rest)
-    step = (
-        size * bicgstab(lambda x: x - apply(x), rest / size, tol=_KRYLOV_RTOL, maxiter=max_iters)[0]
+def _leap(apply: Linear, total: Array, rest: Array, n: Array, norm: Linear) -> tuple[Array, Array]:
+    """The total and the residual after n steps with momentum (Polyak, 1964), if they help.
+
+    Where A is like a symmetric matrix they do the work of about n^2 / 8 terms. Elsewhere they
+    may diverge.
+    """
+    momentum = jnp.square(1 - _MOMENTUM_DECAY / n).astype(rest.dtype)
+
+    def advance(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        moved, left, step = state
+        # A little short of the full step, which would leave a period of 2 undamped.
+        step = 0.9 * (1 + momentum) * left + momentum * step
+        return moved + step, left - (step - apply(step)), step
+
+    moved, left, _ = lax.fori_loop(
+        0, n, advance, (jnp.zeros_like(rest), rest, jnp.zeros_like(rest))
     )
-    left = rest - (step - apply(step))
-    return select(norm(left) < norm(rest) / 2, (total + step, left), (total, rest))
+    # A step far too long for the residual has only rounding left to show for it.
+    sound = norm(moved) * jnp.finfo(rest.dtype).eps < norm(rest)
+    return select(sound & (norm(left) < norm(rest)), (total + moved, left), (total, rest))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from probjax._core.arguments import Static
@@ -184,7 +184,8 @@ def log_policy(
 
 def _logits(q_values: Float[Array, "A S"], temperature: Array) -> tuple[Array, Array]:
     """The best value, and (q_values - best) / temperature with no NaN in its derivatives."""
-    best = lax.stop_gradient(q_values.max(0))
+    # Differentiated too, it cancels exactly what all actions share, which may be vast.
+    best = q_values.max(0)
     scale = jnp.where(temperature > 0, temperature, 1)
     # Beyond this the quotient, or its derivative in the temperature, could overflow.
     possible = q_values - best > -scale * float(jnp.finfo(best.dtype).max) ** 0.5

@@ -6,11 +6,13 @@ When rounding keeps that interval too wide, the values so far become a base, and
 iteration solves for the small correction to it.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from probjax._core.batching import update_if
 from probjax._numerics.series import SLOW
@@ -87,64 +89,70 @@ def _next_stage(problem: Problem, stage: Stage, found: Iterate) -> Stage:
 
 def _iterate(task: Task, stage: Stage, found: Iterate) -> Iterate:
     """Iterate on one stage until it converges, stalls in rounding, or runs out of iterations."""
-    problem, settings, levelled = stage.of(task.problem), task.settings, task.levelled
-    discount = problem.discount
-    floor = jnp.where(task.endings.rest.states & task.episodic, -stage.base, -jnp.inf)
+    settings = task.settings
 
     def advance(state: tuple[Array, Iterate, Array]) -> tuple[Array, Iterate, Array]:
         guess, last, _ = state
-        # The backup of zero needs no pass over the transitions.
-        needs_pass = problem.is_game | guess.any()
-        future = update_if(needs_pass, lambda: problem.future(guess), jnp.zeros_like(stage.errors))
-        q_values, num_iters = problem.rewards + future, last.num_iters + 1
-        # Where nothing is known yet all actions tie. Taking turns lets news in from all sides.
-        best, policy = problem.worth(q_values), greedy(q_values, num_iters)[1]
-        # At discount 1 the first iteration evaluates a policy that is known to end.
+        # At discount 1 a stage opens by evaluating a policy that is known to end.
         opening = task.episodic & (last.num_iters == found.num_iters)
-        starting = opening & (stage.number == 0)
-        if problem.is_plain:
-            margin = _margin(task, stage, guess, opening)
-            choice = q_values, floor, last.policy, margin, starting
-            best, policy = update_if(
-                task.episodic, lambda: improve(task.problem, task.endings, *choice), (best, policy)
-            )
-        rises = best - guess
-        gain = jnp.where(levelled, rises.max() / 2 + rises.min() / 2, 0)
-        residuals = rises - gain
-        level = jnp.where(levelled, discount * gain / (1 - discount), 0)
-        values = stage.base + (best + level)
-
-        def reward_error() -> Array:
-            # An error in a reward matters only as far as it could make its action count.
-            return (stage.errors - jnp.maximum(best - contention(problem) - q_values, 0)).max()
-
-        inexact = (stage.number > 0) | (task.reward_errors is not None)
-        error = update_if(inexact, reward_error, jnp.zeros_like(gain))
-        parts = Parts(residuals, guess, future, best, level, values, error)
-        verdict = judge(task, stage, last.verdict, parts, policy, num_iters)
-        verdict = verdict._replace(
-            stalled=verdict.stalled & ~opening, converged=verdict.converged & ~opening
+        latest, swept, residuals, resting = _back_up(task, stage, guess, last, opening)
+        verdict = latest.verdict
+        go_on = ~(verdict.converged | verdict.stalled) & settings.allows(
+            latest.num_iters, last.work
         )
-        go_on = ~(verdict.converged | verdict.stalled) & settings.allows(num_iters, last.work)
         go_on &= jnp.isfinite(verdict.spread) & (task.endings.stranded < 0)
-        latest = Iterate(guess, q_values, level, values, policy, verdict, num_iters, last.work)
 
         def evaluate() -> tuple[Array, Array]:
-            stable = (pick(q_values, last.policy) == pick(q_values, policy)).all()
-            discounts = jnp.where(best <= floor, 0, discount)
-            in_full = opening | (task.episodic & stable) | (settings.method == "policy")
-            return _evaluate(task, problem, latest, residuals, discounts, stable, in_full)
+            held, chosen = (pick(latest.q_values, x.policy) for x in (last, latest))
+            effort = functools.partial(_effort, task, latest, opening, (held == chosen).all())
+            return _evaluate(task, stage, latest, residuals, resting, effort)
 
         due = go_on & (opening | (settings.method != "value"))
-        guess, work = update_if(due, evaluate, (best - gain, jnp.int32(0)))
+        guess, work = update_if(due, evaluate, (swept, jnp.int32(0)))
         if task.bar:
             task.bar.tick()
         return _centred(task, guess), latest._replace(work=last.work + work), go_on
 
     guess = jnp.where(stage.number == 0, task.first_guess, 0)
-    fresh = found.verdict._replace(spread=jnp.full_like(discount, jnp.inf))
+    fresh = found.verdict._replace(spread=jnp.full_like(found.level, jnp.inf))
     start = _centred(task, guess), found._replace(verdict=fresh), jnp.array(True)
     return lax.while_loop(lambda state: state[2], advance, start)[1]
+
+
+def _back_up(
+    task: Task, stage: Stage, guess: Array, last: Iterate, opening: Array
+) -> tuple[Iterate, Array, Array, Bool[Array, " S"]]:
+    """The iterate; the backup and its residuals, both less their level; the states that rest."""
+    problem, num_iters = stage.of(task.problem), last.num_iters + 1
+    # The backup of zero needs no pass over the transitions.
+    needs_pass = problem.is_game | guess.any()
+    future = update_if(needs_pass, lambda: problem.future(guess), jnp.zeros_like(stage.errors))
+    q_values = problem.rewards + future
+    # Where nothing is known yet all actions tie. Taking turns lets news in from all sides.
+    best, policy = problem.worth(q_values), greedy(q_values, num_iters)[1]
+    floor = jnp.where(task.endings.rest.states & task.episodic, -stage.base, -jnp.inf)
+    if problem.is_plain:
+        margin, starting = _margin(task, stage, guess, opening), opening & (stage.number == 0)
+        choice = task.problem, task.endings, q_values, floor, last.policy, margin, starting
+        best, policy = update_if(task.episodic, lambda: improve(*choice), (best, policy))
+    rises = best - guess
+    gain = jnp.where(task.levelled, rises.max() / 2 + rises.min() / 2, 0)
+    level = jnp.where(task.levelled, problem.discount * gain / (1 - problem.discount), 0)
+    values = stage.base + (best + level)
+
+    def reward_error() -> Array:
+        # An error in a reward matters only as far as it could make its action count.
+        return (stage.errors - jnp.maximum(best - contention(problem) - q_values, 0)).max()
+
+    inexact = (stage.number > 0) | (task.reward_errors is not None)
+    error = update_if(inexact, reward_error, jnp.zeros_like(gain))
+    parts = Parts(rises - gain, guess, future, best, level, values, error)
+    verdict = judge(task, stage, last.verdict, parts, policy, num_iters)
+    verdict = verdict._replace(
+        stalled=verdict.stalled & ~opening, converged=verdict.converged & ~opening
+    )
+    latest = Iterate(guess, q_values, level, values, policy, verdict, num_iters, last.work)
+    return latest, best - gain, parts.residuals, best <= floor
 
 
 def _margin(task: Task, stage: Stage, guess: Array, opening: Array) -> Array:
@@ -160,39 +168,31 @@ def _centred(task: Task, x: Array) -> Array:
 
 
 def _evaluate(
-    task: Task,
-    problem: Problem,
-    latest: Iterate,
-    residuals: Array,
-    discounts: Array,
-    stable: Array,
-    in_full: Array,
+    task: Task, stage: Stage, latest: Iterate, residuals: Array, resting: Array, effort: Callable
 ) -> tuple[Array, Array]:
     """A guess that is some of the way to the values of the latest policy, and the work done."""
+    problem = stage.of(task.problem)
     following = problem.following(problem.choose(latest.q_values, latest.policy))
-    in_full |= problem.is_game
-    if sweeps_per_factorization(following.dynamics) is None:
-        # A policy that has stood for so many sweeps is worth solving for.
-        in_full |= stable & (latest.work >= SLOW)
 
     def step(fixed: Problem, guess: Array) -> tuple[Array, Array]:
         rest = residuals
         if problem.is_game:
             rest = _centred(task, fixed.worth(fixed.backup(guess)) - guess)
-        chain = Chain(fixed.markov_chain(), discounts, task.levelled)
-        rise, work = solve_differences(
-            chain, rest, *_effort(chain.dynamics, in_full, stable, latest)
-        )
+        chain = Chain(fixed.markov_chain(), jnp.where(resting, 0, fixed.discount), task.levelled)
+        rise, work = solve_differences(chain, rest, *effort(chain.dynamics))
         return guess + rise, work
 
     return play_out(following, latest.guess, reply(following, latest.guess), step)[:2]
 
 
 def _effort(
-    chain: Dynamics, in_full: Array, stable: Array, latest: Iterate
+    task: Task, latest: Iterate, opening: Array, stable: Array, chain: Dynamics
 ) -> tuple[Array, Array, Array]:
     """The most sweeps, the fall in the residual to stop at, and whether to factorise after."""
     cost, verdict = sweeps_per_factorization(chain), latest.verdict
+    in_full = opening | (task.settings.method == "policy") | task.problem.is_game
+    # A policy that no longer changes is worth solving for, if sweeps have proved slow.
+    in_full |= stable & (task.episodic | ((latest.work >= SLOW) & (cost is None)))
     sweeps = jnp.where(stable & (cost is None), _SWEEPS_IF_STABLE, _SWEEPS)
     least_rtol = jnp.where(in_full, jnp.finfo(verdict.aim.dtype).eps, _EVALUATION_RTOL)
     rtol = jnp.maximum(verdict.aim / verdict.spread / 4, least_rtol)

@@ -4,6 +4,7 @@ No one side can then see to it that episodes end. But a discount just below 1 sh
 when to wait and when to go, and from there only strict improvements are made.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from probjax.mdp._stopping import Settings
 # States that never end get huge values of the right sign, so that the loser looks for a way out.
 _ENDLESS_DISCOUNT = 1 - 2.0**-20
 _ENDLESS_SWEEPS = 2**11
-_ENDLESS_SCALE = 2.0**30
+_LASTING = 2**10
 
 
 class Settled(NamedTuple):
@@ -39,10 +40,12 @@ class Settled(NamedTuple):
 
 def settle(problem: Problem, start: Settled, settings: Settings) -> Settled:
     """Policy iteration from the solution at a discount just below 1."""
+    paid = problem.stakes() if problem.payments is None else jnp.abs(problem.payments)
+    evaluate = functools.partial(_evaluate, paid.max())
 
     def improve(last: Settled) -> Settled:
         following = problem.following(problem.choose(last.q_values, last.policy))
-        values, work, replies = play_out(following, last.values, last.replies, _evaluate)
+        values, work, replies = play_out(following, last.values, last.replies, evaluate)
         stranded = first(~_endings(following.against(replies))[1])
         q_values = problem.backup(values)
         best, policy = greedy(q_values)
@@ -52,13 +55,11 @@ def settle(problem: Problem, start: Settled, settings: Settings) -> Settled:
         gaining = problem.worth(q_values) > followed + margin + 4 * soft_error(problem)
         if problem.weights is None:
             gaining |= policy != last.policy
-        old, replies = (
-            replies,
-            reply(problem.following(problem.choose(q_values, policy)), values, replies),
-        )
-        stable = ~gaining.any() & (old is None or (replies == old).all())
+        following = problem.following(problem.choose(q_values, policy))
+        answers = reply(following, values, replies)
+        stable = ~gaining.any() & (replies is None or (answers == replies).all())
         effort = last.num_iters + 1, last.work + work
-        return Settled(values, q_values, policy, replies, stranded, *effort, stable)
+        return Settled(values, q_values, policy, answers, stranded, *effort, stable)
 
     def unfinished(last: Settled) -> Array:
         return (~last.stable | settings.never_stop) & settings.allows(last.num_iters, last.work)
@@ -72,16 +73,16 @@ def _endings(fixed: Problem) -> tuple[Array, Array]:
     return over, reaches(fixed.markov_chain(), over)
 
 
-def _evaluate(fixed: Problem, values: Array) -> tuple[Array, Array]:
+def _evaluate(largest_reward: Array, fixed: Problem, values: Array) -> tuple[Array, Array]:
     over, ending = _endings(fixed)
     discounts = jnp.where(over, 0, jnp.where(ending, fixed.discount, _ENDLESS_DISCOUNT))
     chain = Chain(fixed.markov_chain(), discounts, jnp.array(False))
     sweeps = sweeps_per_factorization(chain.dynamics)
     sweeps = sweeps or jnp.where(ending.all(), MAX_SWEEPS, _ENDLESS_SWEEPS)
     rewards = fixed.worth(fixed.rewards)
-    # Unless they could cancel, even tiny rewards that never end outweigh any that do.
-    endless = jnp.where(ending, 0, rewards)
-    may_cancel = (endless > 0).any() & (endless < 0).any()
-    rewards *= jnp.where(ending | may_cancel, 1, _ENDLESS_SCALE)
     # Sweeps go on far below rounding, for the sake of states that are small beside others.
-    return solve_differences(chain, rewards, sweeps, unit_roundoff(values) ** 2, True)
+    values, work = solve_differences(chain, rewards, sweeps, unit_roundoff(values) ** 2, True)
+    # Unless they cancel, even tiny rewards that never end must outweigh any that do.
+    lasting = jnp.abs(values) > _LASTING * jnp.where(ending, 0, jnp.abs(rewards)).max()
+    beyond = 2 * (largest_reward + jnp.where(ending, jnp.abs(values), 0).max())
+    return values + jnp.where(lasting & ~ending, jnp.sign(values) * beyond, 0), work

@@ -145,6 +145,9 @@ def judge(
     laps = jnp.minimum(1 / (1 - discount), num_iters / 8) if task.settings.method == "value" else 0
     within_rounding = spread <= rounding + 8 * noise * jnp.where(discount == 1, 0, laps)
     stalled = (spread <= 2 * noise) | (within_rounding & (spread >= last.spread))
+    if problem.weights is not None:
+        # A mean over actions rounds on the scale of its terms, which a correction does not shrink.
+        stalled |= (stage.number > 0) & (spread >= last.spread)
     default_tol = default_tolerance(task, parts.values, policy)
     fine_tol = _finer(default_tol, task, parts.values, policy)
     if tol is None:

@@ -157,3 +157,27 @@ def test_first_and_second_derivatives_match_the_reference_with_two_classes(float
 
     best = np.eye(2)[mdp.solve_average(at(0)[0]).policy]
     np.testing.assert_allclose(derivatives(ours), differences(exact, 1e-3), rtol=1e-4)
+
+
+@settings(max_examples=30)
+@given(seeds)
+def test_a_huge_penalty_in_one_class_or_on_the_way_does_not_drown_the_others(seed):
+    rng = np.random.default_rng(seed)
+    # State 0 is a trap that action 0 never enters, and state 1 is only ever a start.
+    successors, rewards = rng.integers(2, 6, (6, 2, 2)), rng.random((6, 2, 2))
+    successors[0], successors[2, 1], rewards[:2] = 0, 0, -10
+    mild = mdp.MDP(mdp.Sparse(successors, np.full((6, 2, 2), 0.5)), rewards, 1)
+    plan = mdp.solve_average(mild.replace(rewards=mild.rewards.at[:2].set(-1e9)))
+    bias = reference.long_run(as_numpy(mild), np.eye(2)[plan.policy])[1]
+    np.testing.assert_allclose(plan.gain[1:], reference.search_average(as_numpy(mild))[1:], 1e-5)
+    np.testing.assert_allclose(plan.bias[2:], bias[2:], atol=1e-4)
+
+
+def test_the_better_of_two_distant_wells_is_found():
+    down = np.array([0.1, 0.2, 0.5])
+    probs, rewards = (
+        np.tile(np.stack([down, 0.7 - down, [0.3] * 3], -1), (300, 1, 1)),
+        np.zeros((300, 3)),
+    )
+    rewards[0], rewards[-1] = 0.5, 1
+    np.testing.assert_allclose(mdp.solve_average(birth_and_death(probs, rewards)).gain, 2 / 3, 1e-5)

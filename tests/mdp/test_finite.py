@@ -126,3 +126,22 @@ MISTAKES = {
 def test_mistakes_are_named(message):
     with pytest.raises(ValueError, match=re.escape(message)):
         mdp.solve_finite(*MISTAKES[message])
+
+
+def test_a_derivative_keeps_its_digits_over_a_long_horizon():
+    model = random_mdp(np.random.default_rng(0), discount=1)
+
+    def ours(temperature):
+        shifted = model.replace(rewards=model.rewards + 100)
+        return mdp.solve_finite(shifted, 20_000, temperature=temperature).mean_reward[0]
+
+    def exact(t):
+        """Once the chain has mixed, each further step adds the same."""
+        runs = (
+            reference.induct([as_numpy(model)] * n, np.zeros(6), temperature=0.5 + t)
+            for n in (100, 200)
+        )
+        short, long = (mean[0] for _, mean, _ in runs)
+        return (200 * long + 198 * (200 * long - 100 * short)) / 20_000
+
+    assert jax.grad(ours)(0.5) == pytest.approx(differences(exact)[0], rel=1e-3)

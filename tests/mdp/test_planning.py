@@ -208,3 +208,35 @@ def test_a_gradient_keeps_the_visits_that_spread_thin():
     assert np.asarray(slopes(np.zeros(size, np.float32)), float).sum() == pytest.approx(
         10, rel=1e-5
     )
+
+
+@pytest.mark.parametrize("discount", [0.99, 1])
+@settings(max_examples=20)
+@given(seeds)
+def test_a_huge_penalty_in_one_state_does_not_drown_the_others(discount, seed):
+    """State 0 is a pit, to which only action 2 leads. State 19 is the end."""
+    rng = np.random.default_rng(seed)
+    successors, rewards = rng.integers(1, 20, (20, 3, 2)), -rng.random((20, 3, 2))
+    successors[:, 0, 0], successors[:, 2], successors[[0, 19]] = 19, 0, 19
+    rewards[0], rewards[19] = -1e9, 0
+    model = mdp.MDP(mdp.Sparse(successors, np.full((20, 3, 2), 0.5)), rewards, discount)
+    exact = as_numpy(model)
+    vars(exact)["rewards"][0] = -1e3
+    vars(exact)["discount"] = min(exact.discount, 1 - 1e-10)
+    np.testing.assert_allclose(mdp.solve(model).values[1:], reference.solve(exact)[1:], atol=1e-3)
+
+
+def test_a_state_that_is_very_rarely_left_is_not_absorbing():
+    model = mdp.MDP([[[1, 1e-8, 0]], [[0, 0, 1]], [[0, 0, 1]]], [0, -1e8, 0], 0.99)
+    value, slopes = jax.value_and_grad(lambda m: mdp.solve(m).values[0])(model)
+    np.testing.assert_allclose([value, slopes.rewards[1]], [-99, 99e-8], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("discount", "total"), [(0.9, 2.71), (1, 3)])
+def test_a_fixed_number_of_backups_is_differentiated_as_made(discount, total):
+    def value(rewards):
+        return mdp.value_iteration(mdp.MDP([[[1]]], rewards, discount), tol=0, max_iters=3).values[
+            0
+        ]
+
+    np.testing.assert_allclose(np.hstack(jax.value_and_grad(value)(jnp.ones(1))), total, rtol=1e-6)

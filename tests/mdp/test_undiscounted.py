@@ -59,7 +59,7 @@ def test_the_gambler_has_the_published_values():
     assert (plan.policy[1:100] > 0).all()
 
 
-@pytest.mark.parametrize("size", [19, 399])
+@pytest.mark.parametrize("size", [19, 399, 1099])
 def test_a_random_walk_has_linear_values(size):
     values = mdp.evaluate(random_walk(size), np.zeros(size + 1, int))
     np.testing.assert_allclose(values[:-1], np.linspace(-1, 1, size + 2)[1:-1], atol=1e-6)
@@ -142,3 +142,18 @@ def test_a_policy_too_slow_to_end_is_not_taken_to_earn_nothing():
     model = mdp.MDP(mdp.Sparse(inward, probs), np.maximum(model.rewards, 0), 1)
     with pytest.warns(ConvergenceWarning, match="too slow"):
         assert np.isnan(mdp.evaluate(model, np.zeros(400, int))[0])
+
+
+def test_only_rewards_that_go_on_decide_the_sign_of_an_infinite_value():
+    model = mdp.MDP(np.eye(4)[[1, 2, 2, 3], None], [5, 0, -1, 0], 1)
+    with pytest.warns(ConvergenceWarning, match="state 0 is unbounded"):
+        assert mdp.evaluate(model, [0] * 4).tolist() == [-np.inf] * 3 + [0]
+
+
+@pytest.mark.parametrize("outcome", ["expected", "worst"])
+@pytest.mark.parametrize("options", [{}, {"tol": 0, "max_iters": 50}])
+def test_any_cost_of_waiting_for_ever_outweighs_that_of_leaving(outcome, options):
+    model = mdp.MDP([[[1, 0], [0, 1]], [[0, 1], [0, 1]]], [[-1e-9, -1], [0, 0]], 1)
+    plan = mdp.solve(model, outcome=outcome, **options)
+    assert (plan.values.tolist(), plan.policy[0]) == ([-1, 0], 1)
+    assert plan.num_iters == 50 if options else plan.converged
