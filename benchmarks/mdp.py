@@ -11,6 +11,7 @@ from benchmarks.harness import Run, Workload
 
 DISCOUNT = 0.99
 HORIZON = 100
+solve_finite = partial(pj.mdp.solve_finite, horizon=HORIZON)
 
 
 class Tables(NamedTuple):
@@ -89,7 +90,8 @@ def discounted(build, target=2):
         return Run(lambda: peer.solve("mpi", max_iter=10_000), lambda result: result.v)
 
     peers = {"quantecon": quantecon}
-    if tables.successors is not None:
+    # mdpsolver takes Python lists, which a million states would make too large.
+    if tables.successors is not None and len(tables.probs) < 10**6:
         peers["mdpsolver"] = partial(tables.mdpsolver, "discounted", lambda values: values)
     return Workload(pj.mdp.solve, (tables.ours(),), lambda plan: plan.values, peers, target)
 
@@ -113,8 +115,8 @@ def finite(build):
 
         return Run(partial(backward_induction, tables.quantecon(), HORIZON), lambda x: x[0][0])
 
-    solve = partial(pj.mdp.solve_finite, horizon=HORIZON)
-    return Workload(solve, (tables.ours(),), lambda plan: plan.values, {"quantecon": quantecon}, 2)
+    peers = {"quantecon": quantecon}
+    return Workload(solve_finite, (tables.ours(),), lambda plan: plan.values, peers, 2)
 
 
 def average(build):
@@ -143,21 +145,23 @@ def average(build):
     return Workload(solve, ours, lambda plan: centred(plan.bias), peers, 2, tolerance=1e-2)
 
 
-def gradient(build):
-    """Beside our own solve: the ratio 0.33 is a gradient for the price of three solves."""
+def gradient(build, solve=pj.mdp.solve, whole=False):
+    """In the rewards, or in the `whole` model, beside our own solve. 0.33x is three solves."""
     model = build().ours()
 
-    def mean_value(rewards, model):
-        return pj.mdp.solve(model.replace(rewards=rewards)).values.mean()
+    def score(plan):
+        return (plan.values if hasattr(plan, "values") else plan.gain).mean()
 
-    def solve():
-        return Run(lambda: pj.mdp.solve(model), lambda plan: plan.values.mean())
+    def slopes(model):
+        found = jax.grad(lambda model: score(solve(model)), allow_int=True)(model)
+        return found if whole else found.replace(transitions=None, discount=None)
 
     def answer(slopes):
-        return np.vdot(np.asarray(slopes, float), model.rewards)
+        """Under its policy, the score is linear in the rewards."""
+        return np.vdot(np.asarray(slopes.rewards, float), model.rewards)
 
-    slope = jax.jit(jax.grad(mean_value))
-    return Workload(slope, (model.rewards, model), answer, {"probjax": solve}, 0.33)
+    peers = {"probjax": lambda: Run(lambda: solve(model), score)}
+    return Workload(jax.jit(slopes), (model,), answer, peers, 0.33)
 
 
 def batch(num_models, num_states, num_actions):
@@ -183,6 +187,7 @@ DENSE = partial(dense, 1000, 20)
 WORKLOADS = {
     "MDP, sparse random, S=100k, A=4, B=4": partial(discounted, NARROW),
     "MDP, sparse random, S=100k, A=8, B=8": partial(discounted, WIDE),
+    "MDP, sparse random, S=1M, A=8, B=8": partial(discounted, partial(random_sparse, 10**6, 8, 8)),
     "MDP, sparse grid, 316 x 316": partial(discounted, GRID, target=3),
     "MDP, dense, S=1,000, A=20": partial(discounted, DENSE),
     "MDP, dense, S=1,000, A=20, rewards that cancel": partial(discounted, partial(DENSE, True)),
@@ -198,7 +203,14 @@ WORKLOADS = {
     "MDP average, sparse random, A=4, B=4": partial(average, NARROW),
     "MDP average, sparse random, A=8, B=8": partial(average, WIDE),
     "MDP average, dense": partial(average, DENSE),
-    "MDP gradient, sparse random, A=4, B=4": partial(gradient, NARROW),
-    "MDP gradient, sparse grid": partial(gradient, GRID),
-    "MDP gradient, dense": partial(gradient, DENSE),
+    "MDP gradient in rewards, sparse random, A=4, B=4": partial(gradient, NARROW),
+    "MDP gradient in rewards, sparse grid": partial(gradient, GRID),
+    "MDP gradient in rewards, dense": partial(gradient, DENSE),
+    "MDP gradient in all, sparse random, A=4, B=4": partial(gradient, NARROW, whole=True),
+    "MDP gradient in all, dense": partial(gradient, DENSE, whole=True),
+    "MDP gradient in rewards, 100 steps, sparse grid": partial(gradient, GRID, solve_finite),
+    "MDP gradient in all, 100 steps, dense": partial(gradient, DENSE, solve_finite, whole=True),
+    "MDP gradient in all, average, sparse random, A=4, B=4": partial(
+        gradient, NARROW, pj.mdp.solve_average, whole=True
+    ),
 }

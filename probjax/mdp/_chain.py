@@ -65,8 +65,11 @@ class Chain(NamedTuple):
 
     def matrix(self) -> Float[Array, "S S"]:
         """The matrix of x - sweep(x), with the level taken out."""
-        matrix = jnp.diag(1 - self.discounts) + self.discounts[:, None] * self.dynamics.departures()
-        return matrix + self.level(jnp.eye(len(matrix), dtype=matrix.dtype) - matrix)
+        discounts = self.discounts
+        mean_row = self.sweeps(backward=True)[0](
+            jnp.full_like(discounts, self.levelled / len(discounts))
+        )
+        return jnp.diag(1 - discounts) + discounts[:, None] * self.dynamics.departures() + mean_row
 
 
 def sweeps_per_factorization(dynamics: Dynamics) -> int | None:

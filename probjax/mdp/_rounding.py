@@ -18,7 +18,8 @@ from probjax.mdp._dynamics import take
 
 # An action this many temperatures behind has a weight below float64's precision.
 _NEGLIGIBLE = 40
-# Advantages are recomputed for about this many successors at a time, which stay in the cache.
+# Advantages are recomputed for about this many successors at a time, which stay in the cache,
+# and for only some of the states, which keeps a batch of small models small.
 _CHUNK = 2**17
 
 
@@ -66,7 +67,7 @@ def advantages(
     allowed = problem.rewards != -jnp.inf
     errors = jnp.where(allowed, errors, 0)
     contending = allowed & (estimates + 3 * errors >= estimates.max(0) - contention(problem))
-    size = min(max(_CHUNK // problem.dynamics.probs.shape[2], 1), contending.size)
+    size = max(min(_CHUNK // problem.dynamics.probs.shape[2], len(values) // 4), 1)
     # The last chunk is filled up with the first pair, which it does no harm to recompute.
     pairs = jnp.flatnonzero(contending, size=contending.size + size).astype(jnp.int32)
 
