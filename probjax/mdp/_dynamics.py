@@ -175,8 +175,7 @@ def pick_rows(arrays: T, policy: Int[Array, " S"]) -> T:
     def rows(array: Array) -> Array:
         if array.shape[1] == 1:
             return array
-        indices = jnp.arange(len(policy), dtype=policy.dtype) * array.shape[1] + policy
-        return take(array.reshape(-1, *array.shape[2:]), indices)[:, None]
+        return take(array, (jnp.arange(len(policy), dtype=policy.dtype), policy))[:, None]
 
     return jax.tree.map(rows, arrays)
 

@@ -24,11 +24,12 @@ def gain_and_bias(
     """The gain and the bias, differentiably; or, given a `base`, what it lacks of the bias."""
     roots = find_roots(lax.stop_gradient(chain))
     recurrent = base is None or find_recurrent(chain, roots)
-    solve = functools.partial(_solve, chain, roots)
+    at_roots = _lookup(roots)
+    solve = functools.partial(_solve, chain, roots, at_roots)
 
     def split(b: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         x = solve(b)
-        rooted = take(x, roots)
+        rooted = at_roots(x)
 
         def share_out() -> tuple[Array, Array]:
             # A state that can reach several classes has a mean of their gains. Twice, to refine.
@@ -44,11 +45,15 @@ def gain_and_bias(
     return gains[0], biases[0] - gains[1]
 
 
-def _solve(chain: Dynamics, roots: Int[Array, " S"], b: Array) -> Array:
-    budget = sweeps_per_factorization(chain)
+def _lookup(roots: Int[Array, " S"]) -> Linear:
+    """x -> x[roots]. The transpose sums the largest class in one go: term by term loses digits."""
+    main = jnp.bincount(roots, length=len(roots)).argmax()
+    others = jnp.where(roots == main, jnp.arange(len(roots)), roots)
+    return lambda x: jnp.where(roots == main, x[main], take(x, others))
 
-    def at_roots(x: Array) -> Array:
-        return take(x, roots)
+
+def _solve(chain: Dynamics, roots: Int[Array, " S"], at_roots: Linear, b: Array) -> Array:
+    budget = sweeps_per_factorization(chain)
 
     def matrix() -> Array:
         return chain.departures() + (roots[:, None] == jnp.arange(len(b)))

@@ -181,3 +181,11 @@ def test_the_better_of_two_distant_wells_is_found():
     )
     rewards[0], rewards[-1] = 0.5, 1
     np.testing.assert_allclose(mdp.solve_average(birth_and_death(probs, rewards)).gain, 2 / 3, 1e-5)
+
+
+def test_the_long_run_shares_of_many_states_add_up():
+    size = 100_000
+    successors = np.random.default_rng(0).integers(size, size=(size, 1, 4))
+    chain = mdp.Sparse(successors, np.full(successors.shape, 0.25))
+    shares = jax.grad(lambda r: mdp.solve_average(mdp.MDP(chain, r, 1)).gain.mean())(np.ones(size))
+    assert np.asarray(shares, float).sum() == pytest.approx(1, rel=1e-5)
