@@ -60,7 +60,7 @@ def sum_in_rounds(
 
     Each round adds n terms and starts again from what they leave, with n doubled if it gained
     little. If `tapered`, it adds n more with falling weights, which cancels any period up to about
-    n. A long round ends with as many steps with momentum, which suits chains that diffuse.
+    n. A long round that gained little ends with as many steps with momentum.
     """
     small, apply = rtol * norm(b), steps[-1]
     may_be_slow = not isinstance(max_terms, int) or max_terms > SLOW
@@ -78,7 +78,7 @@ def sum_in_rounds(
             rest = last  # It stays in the next round's sum.
             total -= jnp.where(head.converged | (num_terms >= max_terms), 0, last)
         if may_be_slow:
-            due = ~head.converged & (n >= SLOW) & (num_terms < max_terms)
+            due = ~head.converged & (norm(rest) > size / 4) & (n >= SLOW) & (num_terms < max_terms)
             total, rest = update_if(due, lambda: _leap(apply, total, rest, n, norm), (total, rest))
             num_terms += jnp.where(due, n, 0)
         longer = jnp.where(norm(rest) > size / 8, 2 * n, n)
@@ -137,9 +137,8 @@ def _leap(apply: Linear, total: Array, rest: Array, n: Array, norm: Linear) -> t
         step = 0.9 * (1 + momentum) * left + momentum * step
         return moved + step, left - (step - apply(step)), step
 
-    moved, left, _ = lax.fori_loop(
-        0, n, advance, (jnp.zeros_like(rest), rest, jnp.zeros_like(rest))
-    )
+    zeros = jnp.zeros_like(rest)
+    moved, left, _ = lax.fori_loop(0, n, advance, (zeros, rest, zeros))
     # A step far too long for the residual has only rounding left to show for it.
     sound = norm(moved) * jnp.finfo(rest.dtype).eps < norm(rest)
     return select(sound & (norm(left) < norm(rest)), (total + moved, left), (total, rest))

@@ -13,10 +13,10 @@ from probjax.mdp._model import (
     Solution,
     Sparse,
 )
+from probjax.mdp._occupancy import occupancy
 from probjax.mdp._planning import (
     backup,
     evaluate,
-    occupancy,
     policy_iteration,
     solve,
     value_iteration,

@@ -9,15 +9,14 @@ from probjax._core.kernel import kernel, warn_unless
 from probjax._numerics.fixed_point import known_value
 from probjax.mdp._arguments import MODEL, POLICY
 from probjax.mdp._bellman import Problem, prepare
+from probjax.mdp._chain import TOO_SLOW
 from probjax.mdp._long_run import gain_and_bias
 from probjax.mdp._model import MDP, AverageSolution, AverageValues
 from probjax.mdp._multichain import optimize_average
 from probjax.mdp._stopping import MAX_ITERS
 
-_TOO_SLOW = "the chain mixes too slowly for this precision or, if sparse, for a million sweeps"
 
-
-@kernel(f"raise max_iters, unless {_TOO_SLOW}", model=MODEL, max_iters=count(2))
+@kernel(f"raise max_iters, unless {TOO_SLOW}", model=MODEL, max_iters=count(2))
 def solve_average(model: MDP, *, max_iters: int = MAX_ITERS) -> AverageSolution:
     """A policy with the largest reward per step in the long run, from every state.
 
@@ -31,7 +30,7 @@ def solve_average(model: MDP, *, max_iters: int = MAX_ITERS) -> AverageSolution:
     return _solve(_undiscounted(model), max_iters)
 
 
-@kernel(_TOO_SLOW, model=MODEL, policy=POLICY)
+@kernel(TOO_SLOW, model=MODEL, policy=POLICY)
 def evaluate_average(model: MDP, policy: Int[Array, " S"] | Float[Array, "S A"]) -> AverageValues:
     """The gain and bias of `policy`: actions [S] or probabilities [S, A]. NaN if not found.
 

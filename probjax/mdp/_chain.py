@@ -31,6 +31,7 @@ MAX_SWEEPS = 2**20
 MAX_WORK = 2**22
 # Failing to factorise counts as this many, so that it is not tried again and again.
 _SINGULAR_WORK = 2**16
+TOO_SLOW = "the chain is too slow to end or mix for this precision or, if sparse, for its sweeps"
 
 
 class Chain(NamedTuple):
@@ -66,9 +67,8 @@ class Chain(NamedTuple):
     def matrix(self) -> Float[Array, "S S"]:
         """The matrix of x - sweep(x), with the level taken out."""
         discounts = self.discounts
-        mean_row = self.sweeps(backward=True)[0](
-            jnp.full_like(discounts, self.levelled / len(discounts))
-        )
+        shares = jnp.full_like(discounts, self.levelled / len(discounts))
+        mean_row = self.dynamics.stepper(discounts, backward=True)(shares)
         return jnp.diag(1 - discounts) + discounts[:, None] * self.dynamics.departures() + mean_row
 
 
@@ -154,12 +154,8 @@ def _sum_paths(chain: Chain, b: Array, backward: bool) -> Array:
         kept = 1 - lost
         x = x.at[ends].add(kept * x) if backward else x + kept * take(x, ends)
         # Near discount 1, what discounting has taken is known to more digits than what it left.
-        return (
-            x - chain.level(x),
-            take(ends, ends),
-            lost + kept * take(lost, ends),
-            num_doublings + 1,
-        )
+        lost += kept * take(lost, ends)
+        return x - chain.level(x), take(ends, ends), lost, num_doublings + 1
 
     assert chain.dynamics.successors is not None
     start = b, chain.dynamics.successors[:, 0, 0], 1 - chain.discounts, 0

@@ -36,7 +36,8 @@ def differentiable_backups(problem: Problem, found: Optimum, num_backups: int) -
         values, q_values = back_up(lax.fori_loop(1, num_backups, lambda _, v: back_up(v)[0], zeros))
         return values, q_values, q_values - values
 
-    return Optimum(*known_value(replay, tuple(found[:3]), problem), *found[3:])
+    values, q_values, advantages = known_value(replay, tuple(found[:3]), problem)
+    return found._replace(values=values, q_values=q_values, advantages=advantages)
 
 
 def _advantages(problem: Problem, found: Optimum, values: Array) -> Float[Array, "A S"]:

@@ -78,14 +78,12 @@ class Dynamics(NamedTuple):
         """The expected change in `values`. It is exactly 0 where they are level."""
         return self.average(jnp.subtract, values, values[:, None, None])
 
-    def stays(self) -> Bool[Array, "A S"]:
+    def _stays(self) -> Bool[Array, "A S"]:
         """Whether an action has no chance at all of leaving the state."""
         states = jnp.arange(len(self.probs), dtype=jnp.int32)
         if self.successors is not None:
-            origins = states[:, None, None]
-            return (
-                sum_last(lambda p, s, o: p * (s != o), self.probs, self.successors, origins).T == 0
-            )
+            arrays = self.probs, self.successors, states[:, None, None]
+            return sum_last(lambda p, there, here: p * (there != here), *arrays).T == 0
 
         def look_elsewhere() -> Array:
             elsewhere = (states[:, None] != states).astype(self.probs.dtype)
@@ -97,7 +95,7 @@ class Dynamics(NamedTuple):
 
     def absorbing(self) -> Bool[Array, " S"]:
         """The states that no action in use can leave."""
-        return (lax.stop_gradient(self).stays() | (self.scales == 0)).all(0)
+        return (lax.stop_gradient(self)._stays() | (self.scales == 0)).all(0)
 
     def under(self, policy: Int[Array, " S"]) -> "Dynamics":
         """The Markov chain of `policy`, as dynamics with one action."""

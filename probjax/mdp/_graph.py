@@ -51,9 +51,8 @@ def find_roots(chain: Dynamics) -> Int[Array, " S"]:
             new = jnp.minimum(new, take(new, sign * new))
             return new, (new != old).any()
 
-        return (
-            sign * lax.while_loop(lambda state: state[1], step, (sign * marks, jnp.array(True)))[0]
-        )
+        start = sign * marks, jnp.array(True)
+        return sign * lax.while_loop(lambda state: state[1], step, start)[0]
 
     # The first state within reach only rises along a path, until a class holds it constant.
     return spread(spread(jnp.arange(len(chain.probs), dtype=jnp.int32), 1), -1)

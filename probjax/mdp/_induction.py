@@ -66,11 +66,8 @@ def induct(stages: Stages, horizon: int, outcome: str) -> tuple[Totals, Decision
     varying, step_at = _steps(stages, outcome)
     last = _last_totals(stages)
     # Without a discount, terminal values or entropy, the two totals are the same.
-    alike = (
-        (stages.model.discount == 1).all()
-        & ~last[0].differences.any()
-        & (stages.temperature is None)
-    )
+    alike = (stages.model.discount == 1).all() & ~last[0].differences.any()
+    alike &= stages.temperature is None
 
     def go_back(state: tuple, entries: list[Array]) -> tuple[tuple, Decisions]:
         totals, backed_up, changed = state

@@ -58,7 +58,7 @@ def _solve(chain: Dynamics, roots: Int[Array, " S"], at_roots: Linear, b: Array)
     def matrix() -> Array:
         return chain.departures() + (roots[:, None] == jnp.arange(len(b)))
 
-    def solve(backward: bool, _: Linear, b: Array) -> Array:
+    def solve(backward: bool, _operator: Linear, b: Array) -> Array:
         step, norm = chain.stepper(backward=backward), total_size if backward else largest
         level = transposed(at_roots) if backward else at_roots
         steps, rtol = [lambda x: step(x) - level(x)], jnp.finfo(b.dtype).eps

@@ -1,4 +1,4 @@
-"""The discounted return: backups, the three solvers, policy evaluation and occupancy."""
+"""The discounted return: backups, the three solvers, and policy evaluation."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -6,22 +6,17 @@ from jaxtyping import Float, Int
 
 from probjax._core.arguments import ZERO_OR_POSITIVE, count
 from probjax._core.kernel import kernel, warn_unless
-from probjax._numerics.fixed_point import known_value
-from probjax._numerics.series import transposed
-from probjax.mdp._arguments import DISTRIBUTION, MODEL, OUTCOME, POLICY, VALUES
+from probjax.mdp._arguments import MODEL, OUTCOME, POLICY, VALUES
 from probjax.mdp._bellman import Problem, log_policy, prepare, unless_literal_zero
-from probjax.mdp._chain import solve_exactly
+from probjax.mdp._chain import TOO_SLOW
 from probjax.mdp._derivatives import differentiable, differentiable_backups
-from probjax.mdp._dynamics import is_chosen
-from probjax.mdp._graph import ended, first, reaches, unbounded_values
+from probjax.mdp._graph import first, unbounded_values
 from probjax.mdp._model import MDP, Solution
 from probjax.mdp._optimum import Optimum, optimize
 from probjax.mdp._stopping import MAX_ITERS, Settings
 
 _MAX_BACKUPS = 100_000
-_LOST_VISITS = 0.01
 _UNBOUNDED = "the value of state {} is unbounded: at discount 1, its rewards may never end"
-_TOO_SLOW = "the chain is too slow to end or mix for this precision or, if sparse, for its sweeps"
 
 _solver = kernel(
     "raise max_iters or tol. At discount 1, very long episodes or a cycle whose rewards cancel "
@@ -115,7 +110,7 @@ def policy_iteration(
     return _solve(model, outcome, temperature, Settings("policy", tol, max_iters, progress))
 
 
-@kernel(_TOO_SLOW, model=MODEL, policy=POLICY, outcome=OUTCOME, temperature=ZERO_OR_POSITIVE)
+@kernel(TOO_SLOW, model=MODEL, policy=POLICY, outcome=OUTCOME, temperature=ZERO_OR_POSITIVE)
 def evaluate(
     model: MDP,
     policy: Int[Array, " S"] | Float[Array, "S A"],
@@ -143,38 +138,6 @@ def evaluate(
     return jnp.where(infinite != 0, infinite, found.values * jnp.where(found.converged, 1, jnp.nan))
 
 
-@kernel(_TOO_SLOW, model=MODEL, policy=POLICY, initial=DISTRIBUTION)
-def occupancy(
-    model: MDP, policy: Int[Array, " S"] | Float[Array, "S A"], initial: Float[Array, " S"]
-) -> Float[Array, "S A"]:
-    """The expected discounted number of times that each action is taken in each state.
-
-    It sums to 1 / (1 - discount), and its product with the rewards to `initial @ values`. At
-    discount 1 it counts the steps until the episode ends.
-
-    >>> occupancy(MDP([[[1], [1]]], [[1, 3]], 0.5), [[0.25, 0.75]], [1]).tolist()
-    [[0.5, 1.5]]
-    """
-    problem = prepare(model)
-    fixed, frozen = problem.following(policy.T), lax.stop_gradient(problem.following(policy.T))
-    over = ended(frozen)
-    ending = reaches(frozen.markov_chain(), over | (model.discount < 1))
-    discounts = jnp.where(over | ~ending, 0, model.discount)
-    visits = transposed(lambda b: solve_exactly(fixed.markov_chain(), discounts, b))(initial)
-    unbounded = first(~ending & (visits > 0))
-    # Whatever is not discounted away must end, unless rounding has lost it.
-    sound = jnp.abs(((1 - discounts) * visits).sum() - 1) < _LOST_VISITS
-    _report(unbounded, sound, "the policy may never end: it stays in state {}")
-    # Rounding can leave a state that is never visited just below 0.
-    visits = known_value(lambda x: x, jnp.maximum(visits, 0), visits)
-    weights = is_chosen(problem.rewards, policy).T if policy.ndim == 1 else policy
-    return (
-        jnp.where(over, 0, visits)[:, None]
-        * weights
-        * jnp.where(sound & (unbounded < 0), 1, jnp.nan)
-    )
-
-
 def _prepare(model: MDP, outcome: str, temperature: Array | float) -> Problem:
     problem = prepare(model, outcome, unless_literal_zero(temperature))
     if problem.temperature is None:
@@ -187,15 +150,11 @@ def _prepare(model: MDP, outcome: str, temperature: Array | float) -> Problem:
 def _optimize(problem: Problem, settings: Settings, certify: bool) -> Optimum:
     frozen = settings._replace(tol=lax.stop_gradient(settings.tol))
     found = optimize(lax.stop_gradient(problem), frozen, certify=certify)
-    _report(found.unbounded, found.converged | settings.never_stop, _UNBOUNDED)
+    warn_unless(found.unbounded < 0, _UNBOUNDED, found.unbounded)
+    warn_unless(found.converged | settings.never_stop)
     if settings.method == "value" and isinstance(settings.tol, int):  # The literal 0.
         return differentiable_backups(problem, found, settings.max_iters)
     return differentiable(problem, found)
-
-
-def _report(unbounded: Array, converged: Array, cause: str) -> None:
-    warn_unless(unbounded < 0, cause, unbounded)
-    warn_unless(converged)
 
 
 def _solve(model: MDP, outcome: str, temperature: Array | float, settings: Settings) -> Solution:
