@@ -42,6 +42,11 @@ def update_if(flag: Array, update: Callable[[], T], otherwise: T) -> T:
     )
 
 
+def skip_unless(flag: Array, compute: Callable[[], T], shortcut: T) -> T:
+    """Like `update_if`, if `compute()` is right for every member: no selection is needed."""
+    return lax.cond(any_in_batch(flag), compute, lambda: shortcut)
+
+
 def map_members(function: Callable[..., T], axes: Any, arguments: tuple) -> T:
     """`jax.vmap(function, axes)(*arguments)`, for a function made of small sequential steps.
 

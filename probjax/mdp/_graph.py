@@ -54,8 +54,11 @@ def find_roots(chain: Dynamics) -> Int[Array, " S"]:
         start = sign * marks, jnp.array(True)
         return sign * lax.while_loop(lambda state: state[1], step, start)[0]
 
-    # The first state within reach only rises along a path, until a class holds it constant.
-    return spread(spread(jnp.arange(len(chain.probs), dtype=jnp.int32), 1), -1)
+    states = jnp.arange(len(chain.probs), dtype=jnp.int32)
+    # Often all can reach state 0, which is quicker to see. Otherwise the first state within reach
+    # rises along a path, until a class holds it constant.
+    divided = ~reaches(chain, states == 0).all()
+    return update_if(divided, lambda: spread(spread(states, 1), -1), jnp.zeros_like(states))
 
 
 def find_recurrent(chain: Dynamics, roots: Int[Array, " S"]) -> Bool[Array, " S"]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from probjax._core.batching import update_if
+from probjax._core.batching import skip_unless
 from probjax._numerics.compensated import two_sum
 from probjax._numerics.fixed_point import known_value
 from probjax._numerics.scan import split_varying
@@ -76,7 +76,7 @@ def induct(stages: Stages, horizon: int, outcome: str) -> tuple[Totals, Decision
         def back_up() -> tuple[Totals, Decisions]:
             return _back_up(step, totals, stages.policy is None, alike)
 
-        backed_up = back_up() if varying else update_if(changed, back_up, backed_up)
+        backed_up = back_up() if varying else skip_unless(changed, back_up, backed_up)
         totals, changed = _moved_both(totals, backed_up[0], step)
         return (totals, backed_up, changed), backed_up[1]
 
@@ -176,7 +176,7 @@ def _back_up(
             counted = counted.following(problem.choose(q_values, actions))
         return counted.worth(counted.backup(totals[1].differences))
 
-    sums = count() if alike is None else update_if(~alike, count, values)
+    sums = count() if alike is None else skip_unless(~alike, count, values)
     soft = problem.temperature
     log_probs = None if soft is None else log_policy(q_values, actions, soft).T
     return (values, sums), Decisions(actions if choosing else None, log_probs)

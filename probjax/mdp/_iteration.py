@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from probjax._core.batching import update_if
+from probjax._core.batching import skip_unless, update_if
 from probjax._numerics.series import SLOW
 from probjax.mdp._bellman import Problem
 from probjax.mdp._chain import MAX_SWEEPS, Chain, solve_differences, sweeps_per_factorization
@@ -126,7 +126,7 @@ def _back_up(
     problem, num_iters = stage.of(task.problem), last.num_iters + 1
     # The backup of zero needs no pass over the transitions.
     needs_pass = problem.is_game | guess.any()
-    future = update_if(needs_pass, lambda: problem.future(guess), jnp.zeros_like(stage.errors))
+    future = skip_unless(needs_pass, lambda: problem.future(guess), jnp.zeros_like(stage.errors))
     q_values = problem.rewards + future
     # Where nothing is known yet all actions tie. Taking turns lets news in from all sides.
     best, policy = problem.worth(q_values), greedy(q_values, num_iters)[1]
