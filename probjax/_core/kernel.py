@@ -5,12 +5,12 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from probjax._core import checks
 from probjax._core.arguments import STANDARD, Argument, Static
@@ -21,7 +21,18 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _FINE, _UNCONVERGED, _INVALID = range(3)
-_convergence: contextvars.ContextVar[list[tuple]] = contextvars.ContextVar("convergence")
+
+
+class _Report(NamedTuple):
+    """What a kernel's body found out, and the message for when it is not `fine`."""
+
+    fine: Array
+    message: Static
+    numbers: tuple[Array, ...]
+
+
+_convergence: contextvars.ContextVar[list[_Report]] = contextvars.ContextVar("convergence")
+_refusals: contextvars.ContextVar[list[_Report]] = contextvars.ContextVar("refusals")
 
 
 class ConvergenceWarning(RuntimeWarning):
@@ -44,7 +55,15 @@ def warn_unless(converged: Array, cause: str = "", *numbers: Array) -> None:
 
     A `cause`, formatted with `numbers`, takes the place of the kernel's advice.
     """
-    _convergence.get().append((converged, Static(cause), numbers))
+    _convergence.get().append(_Report(converged, Static(cause), numbers))
+
+
+def raise_unless(valid: Array, message: str, *numbers: Array) -> None:
+    """Refuse input whose fault shows only in the body of the kernel that is being traced.
+
+    A plain call raises `message`, formatted with `numbers`. A traced one has its result spoiled.
+    """
+    _refusals.get().append(_Report(valid, Static(message), lax.stop_gradient(numbers)))
 
 
 def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -72,19 +91,20 @@ def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]],
 
         @jax.jit
         @full_precision
-        def compiled(values: list[Any]) -> tuple[R, Array, list[tuple]]:
-            verdicts, convergence = [], []
+        def compiled(values: list[Any]) -> tuple[R, Array, list[_Report], list[_Report]]:
+            verdicts, convergence, refusals = [], [], []
             arguments = check(_in_one_precision(values), verdicts)
-            token = _convergence.set(convergence)
+            tokens = _convergence.set(convergence), _refusals.set(refusals)
             try:
                 result = body(**arguments)  # pyright: ignore
             finally:
-                _convergence.reset(token)
-            valid = jnp.all(jnp.array(verdicts, bool))
-            converged = jnp.all(jnp.array([report[0] for report in convergence], bool))
+                _convergence.reset(tokens[0])
+                _refusals.reset(tokens[1])
+            valid = jnp.all(jnp.array(verdicts + [report.fine for report in refusals], bool))
+            converged = jnp.all(jnp.array([report.fine for report in convergence], bool))
             status = jnp.where(valid, jnp.where(converged, _FINE, _UNCONVERGED), _INVALID)
-            causes = [report for report in convergence if report[1].value]
-            return spoil_unless(valid, result), status, causes
+            causes = [report for report in convergence if report.message.value]
+            return spoil_unless(valid, result), status, causes, refusals
 
         @functools.wraps(body)
         def public(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -95,20 +115,25 @@ def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]],
                 optional = defaults[name] is None
                 value = kind.infer(given) if optional and value is None else value
                 values.append(None if optional and value is None else kind.convert(name, value))
-            result, status, causes = compiled(values)
+            result, status, causes, refusals = compiled(values)
             status = None if is_traced(status) else np.asarray(status)
             if status is None or status == _INVALID:
                 with jax.ensure_compile_time_eval():
                     check(_in_one_precision(values), None)
+                if status is not None and (refusal := _first_failure(refusals)):
+                    raise ValueError(refusal)
             elif status == _UNCONVERGED:
-                found = (text.value.format(*numbers) for fine, text, numbers in causes if not fine)
-                message = f"{body.__name__} did not converge: {next(found, advice)}"
+                message = f"{body.__name__} did not converge: {_first_failure(causes) or advice}"
                 warnings.warn(message, ConvergenceWarning, stacklevel=2)
             return result
 
         return public
 
     return decorate
+
+
+def _first_failure(reports: list[_Report]) -> str:
+    return next((text.value.format(*numbers) for fine, text, numbers in reports if not fine), "")
 
 
 def _in_one_precision(values: list[Any]) -> list[Any]:
