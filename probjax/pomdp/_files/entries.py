@@ -108,8 +108,7 @@ class _Rules:
         allowed, meaning = _SHORTHANDS[word]
         if (statement.keyword, len(positions)) not in allowed:
             raise statement.error(f"'{word}' can only stand for {meaning}", at)
-        if at + 1 < len(statement.words):
-            raise statement.error(f"expected a new entry after '{word}'", at + 1)
+        statement.require_end(at + 1)
         if word == "uniform":
             self._append(positions, 1 / self.shape[-1], statement.lines[0])
         else:

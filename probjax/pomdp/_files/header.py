@@ -107,22 +107,21 @@ def _check_opening(statement: Statement) -> None:
 
 
 def _values(statement: Statement) -> str:
-    for at, word in enumerate(statement.words[1:], 1):
-        if at > 1 or word.removesuffix("s") not in ("reward", "cost"):
-            raise statement.error(f"'values:' takes 'reward' or 'cost', not {quoted(word)}", at)
-    if len(statement.words) == 1:
-        raise statement.error("'values:' takes 'reward' or 'cost', but has neither")
-    return statement.words[1].removesuffix("s")
+    word = "".join(statement.words[1:2])
+    if word not in ("reward", "rewards", "cost", "costs"):
+        raise statement.error(f"'values:' takes 'reward' or 'cost', not {quoted(word)}")
+    statement.require_end(2)
+    return word.removesuffix("s")
 
 
 def _names(statement: Statement) -> Names:
     words = statement.words[1:]
     count = whole_number(words[0]) if words else 0
-    if count is not None and len(words) > 1:
-        raise statement.error(f"'{statement.keyword}:' takes one count, or names, not numbers", 2)
     if count == 0:
-        raise statement.error(f"'{statement.keyword}:' needs names, or a count of at least 1")
+        cause = "needs a count of at least 1, or names that are not reserved, as T, O and R are"
+        raise statement.error(f"'{statement.keyword}:' {cause}")
     if count is not None:
+        statement.require_end(2)
         return range(count)
     seen: set[str] = set()
     for at, word in enumerate(words, 1):
@@ -144,7 +143,8 @@ def _check_size(statement: Statement, names: dict[str, Names]) -> None:
 
 def _start(statement: Statement, states: Axis) -> np.ndarray:
     form, *words = statement.words
-    if form == ":" and words == ["uniform"]:
+    if form == ":" and words[:1] == ["uniform"]:
+        statement.require_end(2)
         return np.full(states.size, 1 / states.size)
     # With one state, "start: 1" is its probability.
     is_index = len(words) == 1 and whole_number(words[0]) in range(states.size)

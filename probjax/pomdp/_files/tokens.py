@@ -42,9 +42,14 @@ class Statement:
         if at > 0 and self.words[at] == ":":
             at -= 1
         before, word, after = self.words[at - 1 : at], self.words[at], self.words[at + 1 : at + 2]
-        if before != [":"] and after == [":"] and _NAME.fullmatch(word):
+        if at in self.line_starts and before != [":"] and after == [":"] and _NAME.fullmatch(word):
             cause = f"{quoted(word + ':')} is not a keyword of the format"
         return FormatError(self.lines[bisect.bisect_right(self.line_starts, at) - 1], cause)
+
+    def require_end(self, at: int) -> None:
+        if at < len(self.words):
+            last, found = quoted(self.words[at - 1]), quoted(self.words[at])
+            raise self.error(f"expected a keyword after {last}, but found {found}", at)
 
     def require_colon(self, at: int = 0) -> None:
         if self.words[at : at + 1] != [":"]:
