@@ -1,5 +1,6 @@
 """From the T, O and R statements to rules, each of which sets the cells that match a pattern."""
 
+import itertools
 import math
 from array import array
 from collections.abc import Iterator
@@ -68,15 +69,10 @@ class _Rules:
             return
         # One rule clears the row or matrix, so that its zeros need none.
         self._append(positions, 0, line)
-        values = np.array(numbers)
-        kept = np.flatnonzero(values)
-        patterns = np.empty((len(kept), len(self.axes)), np.intc)
-        patterns[:, : len(positions)] = positions
-        patterns[:, len(positions) :] = np.transpose(np.unravel_index(kept, left))
-        places = np.searchsorted(statement.line_starts, first + kept, "right") - 1
-        self.patterns.frombytes(patterns.tobytes())
-        self.values.frombytes(values[kept].tobytes())
-        self.lines.frombytes(np.array(statement.lines, np.intc)[places].tobytes())
+        cells = itertools.product(*([index] for index in positions), *map(range, left))
+        self.patterns.extend(itertools.chain.from_iterable(itertools.compress(cells, numbers)))
+        self.values.extend(filter(None, numbers))
+        self.lines.extend(map(statement.line, itertools.compress(itertools.count(first), numbers)))
 
     def finish(self, name: str, start: np.ndarray, last_line: int) -> Table:
         patterns = np.asarray(self.patterns).reshape(-1, len(self.axes))

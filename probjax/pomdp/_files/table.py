@@ -30,14 +30,16 @@ class _Group(NamedTuple):
 
 
 class _Spans(NamedTuple):
-    """For each row, the columns `pool[first : first + count]`."""
+    """For each row, the columns `pool[first : first + length]`."""
 
     pool: np.ndarray
     first: np.ndarray
-    count: np.ndarray
+    length: np.ndarray
 
 
 class Table:
+    """Rule i gives `values[i]` to the cells that match `patterns[i]`, and is on `lines[i]`."""
+
     def __init__(
         self,
         name: str,
@@ -129,7 +131,7 @@ class Table:
     def _expand(
         self, rows: Indices, spans: list[_Spans]
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        counts = sum((span.count for span in spans), np.zeros(len(rows[0]), np.int64))
+        counts = sum((span.length for span in spans), np.zeros(len(rows[0]), np.int64))
         ends, width = np.cumsum(counts), self.shape[-1]
         if ends[-1] > limits.MAX_EXPANSION + len(self._values):
             raise FormatError(

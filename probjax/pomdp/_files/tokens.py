@@ -34,6 +34,9 @@ class Statement:
         self.lines = [line]
         self.line_starts = [0]
 
+    def line(self, at: int) -> int:
+        return self.lines[bisect.bisect_right(self.line_starts, at) - 1]
+
     def error(self, cause: str, at: int | None = None) -> FormatError:
         """The error for the word at this index, or else for the keyword."""
         if at is None:
@@ -44,7 +47,7 @@ class Statement:
         before, word, after = self.words[at - 1 : at], self.words[at], self.words[at + 1 : at + 2]
         if at in self.line_starts and before != [":"] and after == [":"] and _NAME.fullmatch(word):
             cause = f"{quoted(word + ':')} is not a keyword of the format"
-        return FormatError(self.lines[bisect.bisect_right(self.line_starts, at) - 1], cause)
+        return FormatError(self.line(at), cause)
 
     def require_end(self, at: int) -> None:
         if at < len(self.words):

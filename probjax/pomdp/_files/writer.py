@@ -141,7 +141,7 @@ def _distributions(
 ) -> Iterator[str]:
     """A line for a row that is mostly full, and otherwise a line for each cell."""
     texts = zip(cells.columns, _digits(cells.probs), strict=True)
-    for row, length in enumerate(np.bincount(cells.rows)):
+    for row, length in enumerate(np.bincount(cells.rows).tolist()):
         opening = _opening(keyword, row, actions, states)
         given = dict(itertools.islice(texts, length))
         if 2 * length > len(items):
