@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 
 from probjax._core.batching import select
 from probjax._numerics.compensated import accurate_reduce, accurate_sum, exact_products
-from probjax._numerics.doubling import Transition, is_near_one, solve_lyapunov
+from probjax._numerics.doubling import Transition, closed_loop, settled_cov, solve_lyapunov
 from probjax._numerics.fixed_point import fixed_point, known_value
 from probjax._numerics.linalg import diagonal, gram, symmetrize
 from probjax._numerics.roots import psd_root
@@ -149,12 +149,24 @@ def _whiten(P: Array, H: Array, noise_root: Array) -> tuple[Array, Array]:
     return gain.whitener(), symmetrize(gram(root))
 
 
+def innovation_precision(equation: Riccati, P: Float[Array, "n n"]) -> Float[Array, "m m"]:
+    """The inverse of H P H' + R or, if that is singular, a generalised one."""
+    fixed_P, fixed = lax.stop_gradient((P, equation))
+    W, _ = _whiten(fixed_P, fixed.H, psd_root(fixed.R))
+    return W.T @ jnp.linalg.solve(_whitened_innovation_cov(equation, P, W), W)
+
+
+def _whitened_innovation_cov(equation: Riccati, P: Array, W: Array) -> Array:
+    WH = W @ equation.H
+    return WH @ P @ WH.T + W @ equation.R @ W.T + jnp.diag((W == 0).all(1))
+
+
 def _update(P: Array, problem: _Linearized) -> tuple[Array, Array]:
     """The best gain and the covariance that it leaves. Where an innovation is certain to be
     zero, any gain is best, and the given one is kept because it is stable."""
     (_, _, H, R), gain, W = problem
     identity, WH = jnp.eye(len(P), dtype=P.dtype), W @ H
-    innovation_cov = WH @ P @ WH.T + W @ R @ W.T + jnp.diag((W == 0).all(1))
+    innovation_cov = _whitened_innovation_cov(problem.equation, P, W)
     unexplained = (identity - gain @ H) @ P @ WH.T - gain @ (R @ W.T)
     gain += jnp.linalg.solve(innovation_cov, unexplained.T).T @ W
     kept = identity - gain @ H
@@ -168,9 +180,7 @@ def _step(P: Array, problem: _Linearized) -> Array:
 
 def _closed_loop(equation: Riccati, gain: Array) -> Transition:
     F, _, H, _ = equation
-    feedback = F @ gain @ H
-    persists = is_near_one(diagonal(F - feedback))
-    return Transition(persists, (F - jnp.diag(persists)) - feedback)
+    return closed_loop(F, F @ gain @ H)
 
 
 def _residual(equation: Riccati, gain: Array, P: Array) -> Array:
@@ -197,11 +207,4 @@ def _product(a: Pair, b: Pair) -> Pair:
 
 
 def _solve_tangent(_: Callable, pushed: Array, P: Array, problem: _Linearized) -> Array:
-    loop = _closed_loop(problem.equation, _update(P, problem)[0])
-    matrix, fixed = loop.matrix(), lax.stop_gradient(loop)
-    return lax.custom_linear_solve(
-        lambda X: X - matrix @ X @ matrix.T,
-        pushed,
-        lambda _, b: solve_lyapunov(fixed, b),
-        lambda _, b: solve_lyapunov(fixed.transposed(), b),
-    )
+    return settled_cov(_closed_loop(problem.equation, _update(P, problem)[0]), pushed)

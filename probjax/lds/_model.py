@@ -106,14 +106,14 @@ def varying_fields(model: LDS) -> dict[str, Array]:
     return {k: v for k, v in fields.items() if v is not None and v.ndim > len(_AXES[k])}
 
 
-def over_steps(model: LDS, num_steps: int, *, last_move: bool = False) -> LDS:
+def over_steps(model: LDS, num_steps: int, *, last_move: bool = False, name: str = "model") -> LDS:
     """`model`, with exactly `num_steps` entries on every time axis. The entry for the last move
     may be left out, unless that move is made."""
     spare = () if last_move else _TRANSITION_AXES
     return model.replace(
         **{
-            name: checks.over_steps(f"model.{name}", array, num_steps, 0 if name in spare else None)
-            for name, array in varying_fields(model).items()
+            key: checks.over_steps(f"{name}.{key}", array, num_steps, 0 if key in spare else None)
+            for key, array in varying_fields(model).items()
         }
     )
 

@@ -30,16 +30,13 @@ def sample(
     ((50, 1), (50, 1))
     """
     model = over_steps(model, num_steps)
-    start_key, move_key, sensor_key = jax.random.split(key, 3)
-    start = model.initial_mean + draw_noise(start_key, model.initial_cov, 1)[0]
-    noise, pushes = draw_noise(move_key, model.transition_cov, num_steps), drifts(model, controls)
+    (start, noise, errors), pushes = draw_chance(key, model, num_steps), drifts(model, controls)
     varying, merge = split_varying(model.transition, 2)
 
     def step(state: Array, inputs: Any) -> tuple[Array, Array]:
         return matvec(merge(inputs[0]), state) + inputs[1], state
 
     states = scan(step, start, (varying, noise if pushes is None else noise + pushes))
-    errors = draw_noise(sensor_key, model.emission_cov, num_steps)
     return states, expected_readings(model, states) + errors
 
 
@@ -73,6 +70,16 @@ def sample_posterior(
 
     links = scan(link, prior, (varying, means, (series.readings, series.drifts, None), noise[1:]))
     return means + scan(draw, noise[0, :n], links, reverse=True)
+
+
+def draw_chance(key: PRNGKeyArray, model: LDS, num_steps: int) -> tuple[Array, Array, Array]:
+    """All that is random in a sequence: the first state, and the noise of moves and of sensors."""
+    start_key, move_key, sensor_key = jax.random.split(key, 3)
+    return (
+        model.initial_mean + draw_noise(start_key, model.initial_cov, 1)[0],
+        draw_noise(move_key, model.transition_cov, num_steps),
+        draw_noise(sensor_key, model.emission_cov, num_steps),
+    )
 
 
 def draw_noise(key: PRNGKeyArray, cov: Array, num_steps: int) -> Array:
