@@ -75,7 +75,7 @@ def simulate(
     has_last_move = all(len(array) == num_steps for array in varying_fields(system).values())
     system = over_steps(system, num_steps, name="system")
     start, noise, errors = draw_chance(key, system, num_steps)
-    gains = filter_steps(system, num_steps, ("gains",)).gains
+    gains = filter_steps(system, num_steps).gains
     varying, merge = split_varying(law, (2, None if law.offset is None else 1))
 
     def step(carry: tuple[Array, Mean], inputs: Any) -> tuple[tuple[Array, Mean], Any]:

@@ -24,17 +24,15 @@ from probjax.lqg._problem import (
 
 
 def solve(system: LDS, costs: Costs, horizon: int) -> Solution:
-    A, B, last = system.transition, control_matrix(system), _terminal(costs)
-    matrices = (x[::-1] if x.ndim == 3 else x for x in (A.mT, costs.state, B.mT, costs.control))
-    dual = LDS(system.initial_mean, last, *matrices)
-    steps = filter_steps(dual, horizon, ("gains", "covs", "precisions"))
-    gain = matmul(steps.gains[::-1].mT, A)
-    P, offset = symmetrize(sandwich(A.mT, steps.covs[::-1])) + costs.state, None
-    if system.transition_offset is not None:
-        pushes = matvec(jnp.concatenate([P[1:], last[None]]), system.transition_offset)
-        slopes = _slopes(_loops(system, gain), pushes)
-        offset = -matvec(steps.precisions[::-1], matvec(B.mT, slopes))
-    controller = Controller(gain, offset)
+    problem = system.transition, control_matrix(system), costs.state, _terminal(costs)
+    if system.transition_offset is None:
+        gain, P = _regulator(*problem, costs.control, horizon)
+        controller = Controller(gain)
+    else:
+        gain, P = _regulator(
+            *_with_constant(*problem, system.transition_offset), costs.control, horizon
+        )
+        controller, P = Controller(gain[..., :-1], -gain[..., -1]), P[:, :-1, :-1]
     cost = _cost(system, costs, controller, P)
     warn_unless(
         jnp.isfinite(cost),
@@ -55,24 +53,48 @@ def evaluate(system: LDS, costs: Costs, controller: Controller, horizon: int) ->
     return _cost(system, costs, controller, scan(step, _terminal(costs), inputs, reverse=True))
 
 
-def filter_steps(system: LDS, num_steps: int, wanted: tuple[str, ...]) -> Steps:
+def filter_steps(system: LDS, num_steps: int) -> Steps:
     """The filter's gains and covariances, which depend neither on readings nor on controls."""
     mean = jnp.zeros_like(system.initial_mean)
     centred = system.replace(initial_mean=mean, transition_offset=None, emission_offset=None)
     readings = jnp.zeros((num_steps, system.emission.shape[-2]), mean.dtype)
-    return run_filter(as_series(centred, readings, None), wanted).steps
+    return run_filter(as_series(centred, readings, None), ("gains", "covs")).steps
+
+
+def _regulator(
+    A: Array, B: Array, Q: Array, terminal: Array, R: Array, horizon: int
+) -> tuple[Float[Array, "T k n"], Float[Array, "T n n"]]:
+    """The gains and the costs to go."""
+    matrices = (x[::-1] if x.ndim == 3 else x for x in (A.mT, Q, B.mT, R))
+    steps = filter_steps(LDS(jnp.zeros_like(terminal[0]), terminal, *matrices), horizon)
+    return matmul(steps.gains[::-1].mT, A), symmetrize(sandwich(A.mT, steps.covs[::-1])) + Q
+
+
+def _with_constant(
+    A: Array, B: Array, Q: Array, terminal: Array, offset: Array
+) -> tuple[Array, Array, Array, Array]:
+    """The same problem with a last state that stays 1 and supplies the offset. A separate
+    recursion for the offset's effect would cancel under a large terminal cost."""
+
+    def pad(matrix: Array, columns: int) -> Array:
+        return jnp.pad(matrix, [(0, 0)] * (matrix.ndim - 2) + [(0, 1), (0, columns)])
+
+    n = A.shape[-1]
+    last_column = pad(offset[..., None], 0).at[..., n, 0].set(1)
+    A = jnp.where(jnp.arange(n + 1) == n, last_column, pad(A, 1))
+    return A, pad(B, 0), pad(Q, 1), pad(terminal, 1)
 
 
 def _cost(system: LDS, costs: Costs, controller: Controller, cost_to_go: Array) -> Array:
     horizon = len(cost_to_go)
-    steps = filter_steps(system, horizon, ("gains", "covs"))
+    steps = filter_steps(system, horizon)
     following = sandwich(system.transition, steps.covs) + system.transition_cov
     predicted = jnp.concatenate([system.initial_cov[None], following[:-1]])
-    means, final_means = _mean_path(system, controller, diagonal(cost_to_go) > 0)
+    means, next_means = _mean_path(system, controller, diagonal(cost_to_go) > 0)
     terms = costs.of_noise(cost_to_go, system.emission, predicted, steps.gains, steps.covs)
     total = (terms + costs.of_means(controller, means)).sum()
     if costs.terminal is not None:
-        total += quadratic(costs.terminal, final_means[-1]) + (costs.terminal * following[-1]).sum()
+        total += quadratic(costs.terminal, next_means[-1]) + (costs.terminal * following[-1]).sum()
     return infinite_unless(True, total / horizon)
 
 
@@ -91,16 +113,6 @@ def _mean_path(system: LDS, controller: Controller, matters: Array) -> tuple[Arr
         return following, (mean, following)
 
     return scan(step, system.initial_mean, (varying, matters))
-
-
-def _slopes(loops: Float[Array, "T n n"], pushes: Float[Array, "T n"]) -> Float[Array, "T n"]:
-    """Half the slope of the next cost to go, at the state that the offset alone leads to."""
-
-    def step(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        slope = later + inputs[1]
-        return matvec(inputs[0].T, slope), slope
-
-    return scan(step, jnp.zeros_like(pushes[0]), (loops, pushes), reverse=True)
 
 
 def _loops(system: LDS, gain: Array) -> Float[Array, "*T n n"]:
