@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+import probjax as pj
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -34,3 +36,10 @@ def test_costs_are_recovered_from_behaviour_within_their_standard_errors(capsys)
     rows = numbers("inverse_rewards.py", r"costs (\S+) \+/- (\S+), truly (\S+)", capsys)
     assert len(rows) == 3
     assert all(abs(estimate - truth) < 3 * error < 1 for estimate, error, truth in rows)
+
+
+def test_the_interceptor_misses_by_little_more_than_the_radar_can_resolve(capsys):
+    (guided, _), (blind, _) = numbers("intercept.py", r"by +(\d+) m.* (\S+) g", capsys)
+    steady = pj.lds.steady_state(pj.problems.radar(radar_std=50))
+    limit = steady.predicted_cov[:2, :2].trace() ** 0.5
+    assert limit < guided < 1.5 * limit < blind / 50
