@@ -40,7 +40,8 @@ class Controller(NamedTuple):
         return -feedback if self.offset is None else self.offset - feedback
 
     def solution(self, cost_to_go: Array, cost: Array, num_iters: Array, found: Array) -> Solution:
-        offset = jnp.zeros_like(self.gain[..., 0]) if self.offset is None else self.offset
+        # A product, so that a gain that was not found has no offset either.
+        offset = 0 * jnp.abs(self.gain[..., 0]) if self.offset is None else self.offset
         return Solution(self.gain, offset, cost_to_go, cost, num_iters, found)
 
 
