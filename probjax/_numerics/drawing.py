@@ -16,22 +16,22 @@ def draw_from_rows(
     key: PRNGKeyArray, probs: Float[Array, "K V"], rows: Int[Array, " N"]
 ) -> Int[Array, " N"]:
     """One draw from each of the named `rows`."""
-    thresholds = _thresholds(probs)
+    bounds = thresholds(probs)
     uniforms = jax.random.uniform(key, rows.shape, probs.dtype)
     size = max(_CHUNK_ENTRIES // probs.shape[1], 16)
-    return map_chunks(lambda x: _pick(thresholds[x[0]], x[1][:, None]), (rows, uniforms), size)
+    return map_chunks(lambda x: pick(bounds[x[0]], x[1][:, None]), (rows, uniforms), size)
 
 
 def draw_chain(
     key: PRNGKeyArray, initial: Float[Array, " K"], transition: Float[Array, "*T K K"], length: int
 ) -> Int[Array, " T"]:
     uniforms = jax.random.uniform(key, (length + 1,), initial.dtype)
-    varying, merge = split_varying(_thresholds(transition), 2)
+    varying, merge = split_varying(thresholds(transition), 2)
 
     def step(state: Array, inputs: Any) -> tuple[Array, Array]:
-        return _pick(merge(inputs[0])[state], inputs[1]), state
+        return pick(merge(inputs[0])[state], inputs[1]), state
 
-    return scan(step, _pick(_thresholds(initial), uniforms[0]), (varying, uniforms[1:]))
+    return scan(step, pick(thresholds(initial), uniforms[0]), (varying, uniforms[1:]))
 
 
 def draw_counts(key: PRNGKeyArray, rates: Array) -> Array:
@@ -53,12 +53,13 @@ def draw_counts(key: PRNGKeyArray, rates: Array) -> Array:
     return jnp.where(is_large, large, small)
 
 
-def _thresholds(probs: Array) -> Array:
+def thresholds(probs: Array) -> Array:
     """Rising sums that stand still at each zero, and end at exactly 1."""
     probs = lax.stop_gradient(probs)
     sums = lax.cummax(jnp.where(probs > 0, probs.cumsum(-1), 0), probs.ndim - 1)
     return jnp.where(sums == sums[..., -1:], 1, sums)
 
 
-def _pick(thresholds: Array, uniform: Array) -> Array:
-    return (thresholds <= uniform).argmin(-1).astype(jnp.int32)
+def pick(bounds: Array, uniform: Array) -> Array:
+    """The draw that `uniform` stands for, given `thresholds` on the last axis."""
+    return (bounds <= uniform).argmin(-1).astype(jnp.int32)

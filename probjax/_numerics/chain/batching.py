@@ -25,7 +25,7 @@ def run_batchable(
     On a CPU, sequences that share their model are joined end to end, which fills the lanes.
     `run_joined(chain, number)` gives the results of that many, and whether they are sound.
     """
-    if chain.transition.ndim == 3 or chain.cuts is not None or chain.weights is not None:
+    if chain.has_matrix_per_step or chain.cuts is not None or chain.weights is not None:
         return run(chain)
     general = jax.custom_batching.custom_vmap(run)
 
@@ -42,8 +42,11 @@ def run_batchable(
 
             def group(state: tuple[R, Array], index: Array) -> tuple[tuple[R, Array], None]:
                 start = jnp.minimum(index * size, number - size)
-                rows = lax.dynamic_slice_in_dim(chain.rows, start, size)
-                joined = chain._replace(rows=rows.reshape(-1, *rows.shape[2:]), cuts=cuts)
+                rows, choices = jax.tree.map(
+                    lambda x: lax.collapse(lax.dynamic_slice_in_dim(x, start, size), 0, 2),
+                    (chain.rows, chain.choices),
+                )
+                joined = chain._replace(rows=rows, choices=choices, cuts=cuts)
                 parts, is_sound = run_joined(joined, size)
                 results = jax.tree.map(
                     lambda x, part: lax.dynamic_update_slice_in_dim(x, part, start, 0),
@@ -58,7 +61,9 @@ def run_batchable(
             (results, is_sound), _ = lax.scan(group, (zeros, jnp.array(True)), jnp.arange(groups))
             return lax.cond(all_in_batch(is_sound), lambda: results, lambda: apart(chain))
 
-        if number == 0 or any(jax.tree.leaves(batched[0]._replace(rows=False))):
+        own_steps = all(jax.tree.leaves((batched[0].rows, batched[0].choices)))
+        own_model = any(jax.tree.leaves(batched[0]._replace(rows=None, choices=None)))
+        if number == 0 or own_model or not own_steps:
             result = apart(chain)
         else:
             result = lax.platform_dependent(chain, cpu=together, default=apart)

@@ -17,7 +17,7 @@ from probjax._numerics.chain.wide import filter_wide, smooth_wide
 
 Pass = Callable[[Chain, frozenset[str]], Posterior]
 
-_PER_STEP = {"probs", "log_probs"}
+_PER_STEP = {"probs", "log_probs", "terms"}
 
 
 def _either(scaled: Callable[[Chain, frozenset[str]], tuple[Posterior, Array]], wide: Pass) -> Pass:

@@ -26,7 +26,7 @@ AGREEMENT_ROUNDINGS = 16
 
 
 class Steps(NamedTuple):
-    """One block's inputs. `transition` is None unless it varies."""
+    """One block's inputs. `transition` is None unless it varies: then matrices, or choices."""
 
     rows: Array
     weights: Array
@@ -59,7 +59,8 @@ class Lanes(NamedTuple):
 
     def inputs(self, chain: Chain) -> Steps:
         weights, cuts = chain.timeline()
-        transition = self.spread(chain.transition) if chain.transition.ndim == 3 else None
+        varying = chain.transition if chain.has_matrix_per_step else chain.choices
+        transition = None if varying is None else self.spread(varying)
         return Steps(
             self.split(chain.rows), self.split(weights, 0), self.split(cuts, True), transition
         )
@@ -68,7 +69,7 @@ class Lanes(NamedTuple):
 def lanes_for(chain: Chain, *, single: bool = False) -> Lanes:
     length = len(chain.rows)
     lanes = min(length // _MIN_LANE_STEPS // _MIN_LANES * _MIN_LANES, _MAX_LANES)
-    if single or lanes == 0 or chain.transition.ndim == 3:
+    if single or lanes == 0 or chain.has_matrix_per_step:
         lanes = 1
     steps = max(min(_BLOCK_POINTS, _BLOCK_ENTRIES // len(chain.initial)) // lanes, _MIN_BLOCK_STEPS)
     # Lanes are compared between blocks, so the second round takes at least one.

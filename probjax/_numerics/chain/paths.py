@@ -1,4 +1,7 @@
-"""Whole paths through a chain: the most likely one, and random ones."""
+"""Whole paths through a chain: the most likely one, and random ones.
+
+Only `random_paths` takes a chain with `choices`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core.batching import all_in_batch, select
 from probjax._numerics.chain.batching import run_batchable
@@ -22,7 +25,9 @@ from probjax._numerics.chain.lanes import (
     walk,
 )
 from probjax._numerics.chain.problem import Chain, Evidence
+from probjax._numerics.drawing import pick, thresholds
 from probjax._numerics.linalg import fold, larger
+from probjax._numerics.scan import scan
 
 _FEW_STATES = 16
 
@@ -51,6 +56,29 @@ def random_path(key: PRNGKeyArray, chain: Chain) -> Int[Array, " T"]:
         return _trace_back(chain, lanes, lanes.inputs(chain), lanes.spread(scores))
 
     return _in_lanes_if_they_join(run, chain)
+
+
+def random_paths(
+    chain: Chain, filtered_logs: Float[Array, "T K"], uniforms: Float[Array, "T N"]
+) -> Int[Array, "T N"]:
+    """N draws from the posterior of one possible sequence, given its filter's `log_probs`.
+
+    With the draws side by side, each needs one random number a step rather than K.
+    """
+    varying, merge = lax.stop_gradient(chain).matrices()
+    size, number = len(chain.initial), uniforms.shape[1]
+
+    def step(later: Array, inputs: Any) -> tuple[Array, Array]:
+        transition, cut, logs, uniforms = inputs
+        arrivals = merge(transition).T
+        # The work is done for each draw or for each later state, whichever are fewer.
+        logs = logs + jnp.where(cut, 0, jnp.log(arrivals[later] if number < size else arrivals))
+        bounds = thresholds(jax.nn.softmax(logs))
+        states = pick(bounds if number < size else bounds[later], uniforms[:, None])
+        return states, states
+
+    xs = varying, chain.timeline()[1], lax.stop_gradient(filtered_logs), uniforms
+    return scan(step, jnp.zeros(number, jnp.int32), xs, reverse=True)
 
 
 def _lanes(chain: Chain) -> Lanes:

@@ -1,12 +1,18 @@
 """What the passes over a chain take and give."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from probjax._numerics.linalg import fold, larger
+from probjax._numerics.scan import entry, split_varying, sum_chunks
+
+# A scatter adds up in order, so a longer chunk would lose digits.
+_CHUNK_ENTRIES, _CHUNK_STEPS = 2**16, 2**10
 
 
 class Evidence(NamedTuple):
@@ -44,6 +50,7 @@ class Chain(NamedTuple):
         weights: how much each step counts, the same throughout a sequence. By default, 1.
         cuts: the steps after which a new sequence starts, the last one included.
         level: what to take from each step's log density, so that the total keeps its digits.
+        choices: each step's matrix, if `transition` is a table of them and not a timeline.
     """
 
     initial: Float[Array, " K"]
@@ -53,6 +60,31 @@ class Chain(NamedTuple):
     weights: Float[Array, " T"] | None = None
     cuts: Bool[Array, " T"] | None = None
     level: Float[Array, ""] | None = None
+    choices: Int[Array, " T"] | None = None
+
+    @property
+    def has_matrix_per_step(self) -> bool:
+        return self.transition.ndim == 3 and self.choices is None
+
+    def matrices(self) -> tuple[list[Array], Callable[[list[Array]], Array]]:
+        """What a scan must be given, and a function that makes one step's of that its matrix."""
+        if self.choices is None:
+            return split_varying(self.transition, 2)
+        # In reverse mode, each look-up inside a loop costs as much as the whole table.
+        if len(self.transition) >= len(self.choices):
+            return split_varying(self.transition[self.choices], 2)
+        return [self.choices], lambda own: jnp.asarray(entry(self.transition, own[0]))
+
+    def sum_by_choice(self, function: Callable[..., Array], steps: tuple) -> Array:
+        """For each matrix of the table, the sum of `function(*step)` [K, K] over its steps."""
+        number = len(self.transition)
+
+        def total(chunk: Any, is_new: Array) -> Array:
+            choices = jnp.where(is_new, chunk[0], number)
+            return jax.ops.segment_sum(jax.vmap(function)(*chunk[1]), choices, number)
+
+        size = min(_CHUNK_ENTRIES // len(self.initial) ** 2, _CHUNK_STEPS)
+        return sum_chunks(total, (self.choices, steps), max(size, number, 16))
 
     def timeline(self) -> tuple[Array, Array]:
         """`weights` and `cuts`, with their defaults."""
@@ -69,7 +101,7 @@ class Posterior(NamedTuple):
         log_probs: their logarithms, which do not underflow. They carry no derivative.
         tally: the source's, under `probs`.
         initial_slope, transition_slope, factor_slopes: the gradient of the log-likelihood.
-        terms: the log density of each step given the earlier ones, from the scaled pass alone.
+        terms: the log density of each step given the earlier ones.
     """
 
     log_likelihood: Float[Array, ""]

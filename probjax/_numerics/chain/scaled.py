@@ -23,8 +23,11 @@ from probjax._numerics.chain.lanes import (
 from probjax._numerics.chain.problem import Chain, Posterior
 from probjax._numerics.linalg import dot, fold, inner, larger
 from probjax._numerics.mixing import exp_of_non_positive
+from probjax._numerics.scan import entry
 
 _INLINE_STATES = 8
+# So few matrices are quicker to apply to every lane than to gather for each.
+_FEW_CHOICES = 8
 
 
 class _Forward(NamedTuple):
@@ -60,7 +63,7 @@ def smooth_scaled(chain: Chain, wanted: frozenset[str]) -> tuple[Posterior, Arra
     def step(later: Array, inputs: Any) -> tuple[Array, Any]:
         """The message is the likelihood's slope in a step's prediction."""
         transition, likelihoods, inverse, cut = inputs
-        future = jnp.where(cut, 1, _apply(_or(transition, chain), later))
+        future = jnp.where(cut, 1, _move(chain, transition, later, back=True))
         return likelihoods * inverse * future, (future, later)
 
     def block(later: Array, inputs: tuple[Steps, _Forward, Array]) -> tuple[Array, Any]:
@@ -78,11 +81,7 @@ def smooth_scaled(chain: Chain, wanted: frozenset[str]) -> tuple[Posterior, Arra
             "probs": lambda: filtered * futures,
             "tally": lambda: chain.source.tally(flat_rows(steps), _flat(filtered * futures)),
             "initial_slope": lambda: _flat(likelihoods * futures * shares * starts).sum(1),
-            "transition_slope": lambda: (
-                inner(_flat(leaving), _flat(slopes))
-                if steps.transition is None
-                else leaving[:, None] * slopes
-            ),
+            "transition_slope": lambda: _pair_up(chain, steps, leaving, slopes),
             "factor_slopes": lambda: predicted * futures * shares,
         }
         return later, {name: fields[name]() for name in wanted - {"terms"}}
@@ -91,13 +90,15 @@ def smooth_scaled(chain: Chain, wanted: frozenset[str]) -> tuple[Posterior, Arra
     # Any guess will do, at the scale that makes its inner product with the prediction 1.
     guess = jnp.ones_like(forward.least[0])
     parts, joined = sweep(block, guess, (inputs, forward, starts), _agree, reverse=True)
-    per_step = {"probs", "factor_slopes"} | (
-        {"transition_slope"} if chain.transition.ndim == 3 else set()
-    )
+    per_step = {"probs", "factor_slopes"}
+    if chain.has_matrix_per_step or _has_many_choices(chain):
+        per_step.add("transition_slope")
     fields = {
-        name: lanes.join(part) if name in per_step else jax.tree.map(lambda x: x.sum(0), part)
+        name: jax.tree.map(lanes.join if name in per_step else lambda x: x.sum(0), part)
         for name, part in parts.items()
     }
+    if _has_many_choices(chain) and "transition_slope" in fields:
+        fields["transition_slope"] = chain.sum_by_choice(jnp.outer, fields["transition_slope"])
     terms = lanes.join(forward.terms)
     return Posterior(forward.terms.sum(), terms=terms, **fields), is_sound & joined
 
@@ -129,7 +130,7 @@ def _forward(
         (predicted, least), (transition, likelihoods, cut) = state, inputs
         joint = predicted * likelihoods + push if push else predicted * likelihoods
         normalizer = fold(jnp.add, joint)
-        moved = _apply(_or(transition, chain).T, joint)
+        moved = _move(chain, transition, joint, back=False)
         moved = moved + push if push else moved
         following = jnp.where(cut, initial, moved * lax.optimization_barrier(1 / normalizer))
         return (following, -larger(-least, -jnp.where(cut, 1, moved))), (predicted, normalizer)
@@ -157,8 +158,39 @@ def _likelihoods(chain: Chain, steps: Steps) -> tuple[Array, Array | int]:
     return exp_of_non_positive(logs - shifts), shifts
 
 
-def _or(transition: Array | None, chain: Chain) -> Array:
-    return chain.transition if transition is None else transition[..., 0]
+def _has_many_choices(chain: Chain) -> bool:
+    return chain.choices is not None and len(chain.transition) > _FEW_CHOICES
+
+
+def _move(chain: Chain, own: Array | None, messages: Array, *, back: bool) -> Array:
+    """Messages [K, lanes] one step on or back, given that step's `own` matrix or choices."""
+
+    def facing(matrices: Array) -> Array:
+        return matrices if back else matrices.mT
+
+    if own is None:
+        return _apply(facing(chain.transition), messages)
+    if chain.choices is None:
+        return _apply(facing(own[..., 0]), messages)
+    if len(own) == 1:
+        return _apply(facing(entry(chain.transition, own[0])), messages)
+    if _has_many_choices(chain):
+        matrices = facing(chain.transition.at[own].get(mode="promise_in_bounds"))
+        return (matrices * messages.T[:, None]).sum(2).T
+    options = [_apply(facing(matrix), messages) for matrix in chain.transition]
+    return lax.select_n(jnp.broadcast_to(own, messages.shape), *options)
+
+
+def _pair_up(chain: Chain, steps: Steps, leaving: Array, slopes: Array) -> Any:
+    """A block's part of the slope in the transition. A large table's is left as two factors."""
+    if steps.transition is None:
+        return inner(_flat(leaving), _flat(slopes))
+    if chain.choices is None:
+        return leaving[:, None] * slopes
+    if _has_many_choices(chain):
+        return leaving, slopes
+    chosen = [jnp.where(steps.transition == i, leaving, 0) for i in range(len(chain.transition))]
+    return jnp.stack([inner(_flat(part), _flat(slopes)) for part in chosen])
 
 
 def _apply(matrix: Array, messages: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from probjax._core.batching import select
 from probjax._numerics.chain.problem import Chain, Evidence, Posterior
-from probjax._numerics.scan import scan, split_varying, sum_chunks
+from probjax._numerics.scan import scan, sum_chunks
 
 # Caps the derivative in a zero, which grows exponentially, so that its square is finite too.
 _MAX_LOG_RATIO = 30
@@ -38,14 +38,16 @@ def filter_wide(chain: Chain) -> Posterior:
     _, filtered, terms = _forward(chain, _evidence(chain))
     probs = jnp.where(terms[:, None] == -jnp.inf, jnp.nan, _narrow(filtered))
     log_probs = jnp.log(lax.stop_gradient(filtered.mantissa)) + filtered.exponent
-    return Posterior(_total(chain, terms), probs, log_probs)
+    terms = _weighted(chain, terms)
+    return Posterior(terms.sum(), probs, log_probs, terms=terms)
 
 
 def smooth_wide(chain: Chain, wanted: frozenset[str]) -> Posterior:
     evidence, (weights, cuts) = _evidence(chain), chain.timeline()
     predicted, filtered, terms = _forward(chain, evidence)
     futures, laters = _backward(chain, evidence)
-    total = _total(chain, terms)
+    terms = _weighted(chain, terms)
+    total = terms.sum()
     weights = jnp.where(total == -jnp.inf, jnp.nan, weights)
 
     def slopes(rest: _Wide, own: Array) -> Array:
@@ -61,6 +63,7 @@ def smooth_wide(chain: Chain, wanted: frozenset[str]) -> Posterior:
         ),
         "transition_slope": lambda: _transition_slope(chain, filtered, laters, weights * ~cuts),
         "factor_slopes": lambda: slopes(_times(predicted, futures), jnp.asarray(evidence.factors)),
+        "terms": lambda: terms,
     }
     return Posterior(total, **{name: fields[name]() for name in wanted})
 
@@ -71,14 +74,14 @@ def _evidence(chain: Chain) -> Evidence:
     return jax.tree.map(jnp.transpose, evidence)
 
 
-def _total(chain: Chain, terms: Array) -> Array:
-    return (chain.timeline()[0] * (terms if chain.level is None else terms - chain.level)).sum()
+def _weighted(chain: Chain, terms: Array) -> Array:
+    return chain.timeline()[0] * (terms if chain.level is None else terms - chain.level)
 
 
 def _forward(chain: Chain, evidence: Evidence) -> tuple[_Wide, _Wide, Array]:
     """Each step's prediction, filtered belief and log density."""
     initial = _widen(chain.initial)
-    varying, merge = split_varying(chain.transition, 2)
+    varying, merge = chain.matrices()
 
     @jax.checkpoint
     def step(predicted: _Wide, inputs: Any) -> tuple[_Wide, Any]:
@@ -93,7 +96,7 @@ def _forward(chain: Chain, evidence: Evidence) -> tuple[_Wide, _Wide, Array]:
 def _backward(chain: Chain, evidence: Evidence) -> tuple[_Wide, _Wide]:
     """Up to scale, each state's likelihood of the later steps, and of its own as well."""
     ones = _widen(jnp.ones_like(chain.initial))
-    varying, merge = split_varying(chain.transition, 2)
+    varying, merge = chain.matrices()
 
     @jax.checkpoint
     def step(later: _Wide, inputs: Any) -> tuple[_Wide, Any]:
@@ -106,7 +109,7 @@ def _backward(chain: Chain, evidence: Evidence) -> tuple[_Wide, _Wide]:
 
 
 def _transition_slope(chain: Chain, filtered: _Wide, laters: _Wide, weights: Array) -> Array:
-    varying, merge = split_varying(chain.transition, 2)
+    varying, merge = chain.matrices()
 
     def slope(transition: list[Array], filtered: _Wide, later: _Wide, weight: Array) -> Array:
         pairs = _times(jax.tree.map(lambda x: x[:, None], filtered), later)
@@ -117,6 +120,8 @@ def _transition_slope(chain: Chain, filtered: _Wide, laters: _Wide, weights: Arr
         return jax.vmap(slope)([], chunk[1], chunk[2], chunk[3] * is_new).sum(0)
 
     steps = varying, filtered, jax.tree.map(lambda x: jnp.roll(x, -1, 0), laters), weights
+    if chain.choices is not None:
+        return chain.sum_by_choice(slope, steps)
     if varying:
         return jax.vmap(slope)(*steps)
     return sum_chunks(total, steps, max(_CHUNK_ENTRIES // chain.transition.size, 16))
