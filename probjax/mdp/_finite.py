@@ -72,6 +72,10 @@ def evaluate_finite(
     (2.5, 2.0)
     """
     stages = Stages(model, policy, unless_literal_zero(temperature), terminal_values)
+    return evaluate_stages(stages, horizon, outcome)
+
+
+def evaluate_stages(stages: Stages, horizon: int, outcome: str = "expected") -> FiniteValues:
     totals = induct(lax.stop_gradient(stages), horizon, outcome)[0]
     values, sums = known_value(lambda stages: replay(stages, horizon, outcome)[0], totals, stages)
     return FiniteValues(values, sums / horizon)

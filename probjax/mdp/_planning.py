@@ -128,14 +128,20 @@ def evaluate(
     4.0
     """
     problem = _prepare(model, outcome, temperature).following(policy.T)
+    values, infinite = evaluate_forever(problem)
+    warn_unless(~infinite.any(), _UNBOUNDED, first(infinite != 0))
+    return jnp.where(infinite != 0, infinite, values)
+
+
+def evaluate_forever(problem: Problem) -> tuple[Float[Array, " S"], Float[Array, " S"]]:
+    """The values when the agent has no choice, and the `unbounded_values` that overrule them."""
     infinite = jnp.zeros_like(problem.rewards[0])
     if not problem.is_game:
         problem = problem.merged()
         infinite = unbounded_values(lax.stop_gradient(problem))
-        warn_unless(~infinite.any(), _UNBOUNDED, first(infinite != 0))
         problem = problem.unpaid_in(infinite != 0)
     found = _optimize(problem, Settings("policy", None, MAX_ITERS), certify=False)
-    return jnp.where(infinite != 0, infinite, found.values * jnp.where(found.converged, 1, jnp.nan))
+    return found.values * jnp.where(found.converged, 1, jnp.nan), infinite
 
 
 def _prepare(model: MDP, outcome: str, temperature: Array | float) -> Problem:
