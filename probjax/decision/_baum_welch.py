@@ -1,0 +1,114 @@
+"""The two halves of an EM iteration over logged episodes, and their loop."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from probjax._core.pytree import Additive
+from probjax._numerics.chain import run_smoother
+from probjax._numerics.em import Algorithm, Fit, run_em
+from probjax._numerics.packing import Window, sum_windows
+from probjax.decision._history import as_chain
+from probjax.decision._world import World
+from probjax.hmm._emission import frequencies, kept_positive
+
+FIELDS = ("initial", "transitions", "emissions")
+
+
+class Statistics(Additive):
+    """Expected counts, in the shapes of the world's fields. Those of several shards add with `+`.
+
+    Attributes:
+        initial: of the episodes that start in each state.
+        transitions: of the moves from each state, by each action, to each state.
+        emissions: of each observation in each state.
+        log_likelihood: the total over the episodes.
+    """
+
+    initial: Float[Array, " S"]
+    transitions: Float[Array, "*T S A S"]
+    emissions: Float[Array, "*T S O"]
+    log_likelihood: Float[Array, ""]
+
+
+def expect(world: World, windows: Window, names: frozenset[str]) -> tuple[dict[str, Array], Array]:
+    """The counts of the named fields, and the log-likelihood. Rows are (observations, actions)."""
+    sources = {
+        "initial": "initial_slope",
+        "transitions": "transition_slope",
+        # A pass keeps a tally for each of its blocks, which is too much with a time axis.
+        "emissions": "tally" if world.emissions.ndim == 2 else "probs",
+    }
+
+    def counts(window: Window) -> tuple[dict[str, Array], Array]:
+        chain = as_chain(world, *window.rows, window.times)
+        chain = chain._replace(weights=window.weights, cuts=window.cuts)
+        result = run_smoother(chain, frozenset(sources[name] for name in names))
+
+        def moves() -> Array:
+            *steps, size, actions, _ = world.transitions.shape
+            slopes = result.transition_slope.reshape(*steps, actions, size, size)
+            return world.transitions * slopes.swapaxes(-3, -2)
+
+        def sightings() -> Array:
+            if world.emissions.ndim == 2:
+                return result.tally
+            tally = chain.source.tally(chain.rows, result.probs.T)
+            return tally.reshape(len(tally), len(world.emissions), -1).swapaxes(0, 1)
+
+        fields = {
+            "initial": lambda: world.initial * result.initial_slope,
+            "transitions": moves,
+            "emissions": sightings,
+        }
+        # A zero is structural: no derivative moves it.
+        kept = {name: jnp.where(getattr(world, name) > 0, fields[name](), 0) for name in names}
+        return kept, result.log_likelihood
+
+    return sum_windows(counts, windows)
+
+
+def maximize(counts: dict[str, Array], given: World) -> dict[str, Array]:
+    """The counts' frequencies. Rows without data are taken from `given`."""
+
+    def shares(counts: Array, given: Array) -> Array:
+        rows = (x.reshape(-1, x.shape[-1]) for x in (counts, given))
+        return frequencies(*rows).reshape(given.shape)
+
+    return {name: shares(value, getattr(given, name)) for name, value in counts.items()}
+
+
+class _Problem(NamedTuple):
+    given: World
+    windows: Window
+
+
+def baum_welch(
+    learn: frozenset[str],
+    world: World,
+    windows: Window,
+    max_iters: int,
+    tol: float | Array,
+    progress: bool = False,
+) -> Fit[World]:
+    algorithm = Algorithm(_step, _scales, _repair if learn else None)
+    fields = {name: getattr(world, name) for name in learn}
+    problem, num_steps = _Problem(world, windows), windows.weights.sum()
+    result = run_em(algorithm, fields, problem, num_steps, max_iters, tol, progress)
+    return result.with_model(world.replace(**result.model))
+
+
+def _step(fields: dict, problem: _Problem) -> tuple[dict, Array]:
+    counts, total = expect(problem.given.replace(**fields), problem.windows, frozenset(fields))
+    return maximize(counts, problem.given), total
+
+
+def _scales(fields: dict, _: _Problem) -> dict:
+    return jax.tree.map(jnp.ones_like, fields)
+
+
+def _repair(fields: dict, latest: dict) -> tuple[dict, Array]:
+    return jax.tree.map(kept_positive, fields, latest), jnp.array(True)
