@@ -27,7 +27,7 @@ from probjax._numerics.scan import entry
 
 _INLINE_STATES = 8
 # So few matrices are quicker to apply to every lane than to gather for each.
-_FEW_CHOICES = 8
+_FEW_INLINE_CHOICES, _FEW_CHOICES = 8, 16
 
 
 class _Forward(NamedTuple):
@@ -159,7 +159,8 @@ def _likelihoods(chain: Chain, steps: Steps) -> tuple[Array, Array | int]:
 
 
 def _has_many_choices(chain: Chain) -> bool:
-    return chain.choices is not None and len(chain.transition) > _FEW_CHOICES
+    few = _FEW_CHOICES if len(chain.initial) > _INLINE_STATES else _FEW_INLINE_CHOICES
+    return chain.choices is not None and len(chain.transition) > few
 
 
 def _move(chain: Chain, own: Array | None, messages: Array, *, back: bool) -> Array:
