@@ -44,7 +44,8 @@ def expect(world: World, windows: Window, names: frozenset[str]) -> tuple[dict[s
     }
 
     def counts(window: Window) -> tuple[dict[str, Array], Array]:
-        chain = as_chain(world, *window.rows, window.times)
+        observations, actions = window.rows
+        chain = as_chain(world, observations, actions, window.times)
         chain = chain._replace(weights=window.weights, cuts=window.cuts)
         result = run_smoother(chain, frozenset(sources[name] for name in names))
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
@@ -16,6 +17,8 @@ from probjax.decision._arguments import HISTORY, STATES
 from probjax.decision._future import forecast, future_of, move_probs
 from probjax.decision._history import as_chain, infer, last_belief, last_move
 from probjax.decision._world import World
+
+_STEP_ROUNDINGS = 4
 
 
 @kernel(**HISTORY)
@@ -48,7 +51,8 @@ def next_state_posterior(
     """
     if len(observations) == 0:
         return world.initial
-    return last_belief(world, observations, actions) @ last_move(world, observations, actions)
+    probs = last_belief(world, observations, actions) @ last_move(world, observations, actions)
+    return probs / probs.sum()
 
 
 @kernel(horizon=count(0), **HISTORY)
@@ -101,9 +105,10 @@ def trajectory_log_prob(
         raise checks.shape_error(
             "states", states, f"({length},) or longer: one for each observation"
         )
-    total = _log(world.initial[states[:1]]).sum()
     if length:
-        total += _log_ratio_of_past(world, states[:length], observations, actions)
+        total = _log_prob_of_past(world, states[:length], observations, actions)
+    else:
+        total = _log(world.initial[states[:1]]).sum()
     if len(states) > length > 0:
         total += _log(last_move(world, observations, actions)[states[length - 1], states[length]])
     if future := future_of(world, policy, length, max(len(states) - length - 1, 0)):
@@ -111,19 +116,28 @@ def trajectory_log_prob(
     return total
 
 
-def _log_ratio_of_past(world: World, states: Array, observations: Array, actions: Array) -> Array:
-    """log p(states, observations | states[0]) - log p(observations)"""
-    chain = as_chain(world, observations, actions)
+def _log_prob_of_past(world: World, states: Array, observations: Array, actions: Array) -> Array:
+    """log p(states, observations) - log p(observations), with none of the two totals' rounding."""
+    chain, steps = as_chain(world, observations, actions), jnp.arange(len(states))
+    choices = jnp.asarray(chain.choices)[:-1]
+    moved = chain.transition[choices, states[:-1], states[1:]]
     emitted = jnp.where(chain.rows < 0, 1, chain.source.probs[states, chain.rows])
-    moved = chain.transition[jnp.asarray(chain.choices)[:-1], states[:-1], states[1:]]
-    joint = _log(emitted) + jnp.pad(_log(moved), (1, 0))
-    terms = infer(run_filter, lax.stop_gradient(chain), observations).terms
+    joint = _log(jnp.concatenate([world.initial[states[:1]], moved])) + _log(emitted)
+
+    fixed = lax.stop_gradient(chain)
+    filtered = infer(run_filter, fixed, observations, "log_probs")
+    difference = (joint - filtered.terms).sum()
+    # The product of each state's probability given the next has no cancellation, but is wrong
+    # if the filter has dropped a state that it found negligible.
+    moves = jnp.pad(jnp.log(fixed.transition[choices, :, states[1:]]), ((0, 1), (0, 0)))
+    product = jax.nn.log_softmax(filtered.log_probs + moves)[steps, states].sum()
+    rounding = _STEP_ROUNDINGS * jnp.finfo(joint.dtype).eps * (1 - joint - filtered.terms).sum()
+    value = jnp.where(jnp.abs(product - difference) < rounding, product, difference)
 
     def from_totals(parts: Any) -> Array:
         return parts[0].sum() - likelihood(parts[1], None)
 
-    # The two totals grow with the history and cancel, so the steps are subtracted first.
-    return known_value(from_totals, lax.stop_gradient(joint - terms).sum(), (joint, chain))
+    return known_value(from_totals, lax.stop_gradient(value), (joint, chain))
 
 
 def _log(probs: Array) -> Array:

@@ -1,7 +1,7 @@
 """The exact expected utility of each action, for a utility that is a sum over steps."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._core import checks
@@ -96,11 +96,13 @@ def value_of_information(
     >>> value_of_information(world, [0, 8]).item()
     2.0
     """
-    rewards = _rewards(transitions_at(world, 0), utility)
+    rewards, emissions = _rewards(transitions_at(world, 0), utility), emissions_at(world, 0)
+    blind = rewards[:, (world.initial @ rewards).argmax()]
     # Measured from the best blind action, what all actions share cancels first.
-    gains = rewards - rewards[:, (world.initial @ rewards).argmax(), None]
-    joint = world.initial[:, None] * emissions_at(world, 0)
-    return (joint.T @ gains).max(1).sum()
+    gains = (world.initial[:, None] * emissions).T @ (rewards - blind[:, None])
+    # That relies on emissions that sum to 1. Their derivatives need not.
+    surplus = (emissions - lax.stop_gradient(emissions)).sum(1)
+    return gains.max(1).sum() + (world.initial * surplus) @ blind
 
 
 def _action_values(
