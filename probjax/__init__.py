@@ -1,6 +1,6 @@
 """From belief to decision in JAX."""
 
-from probjax import gmm, hmm, lds, mdp, nonlinear, problems
+from probjax import decision, gmm, hmm, lds, lqg, mdp, nonlinear, pomdp, problems
 from probjax._core.kernel import ConvergenceWarning
 from probjax._core.sequences import pad
 from probjax._numerics.em import Fit
@@ -10,12 +10,15 @@ __all__ = [
     "ConvergenceWarning",
     "Fit",
     "Maximum",
+    "decision",
     "gmm",
     "hmm",
     "lds",
+    "lqg",
     "maximize",
     "mdp",
     "nonlinear",
     "pad",
+    "pomdp",
     "problems",
 ]

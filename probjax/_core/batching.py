@@ -66,3 +66,17 @@ def map_members(function: Callable[..., T], axes: Any, arguments: tuple) -> T:
         cpu=lambda own: lax.map(member, own),
         default=jax.vmap(member),
     )
+
+
+def member_by_member(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, which `vmap` runs by `map_members`. It must not be differentiated."""
+    batchable = jax.custom_batching.custom_vmap(function)
+
+    @batchable.def_vmap
+    def _(_: int, batched: Any, *arguments: Any) -> tuple[T, Any]:
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
+        with jax.default_matmul_precision("highest"):
+            result = map_members(member_by_member(function), axes, arguments)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return batchable

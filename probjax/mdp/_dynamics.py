@@ -17,7 +17,7 @@ from probjax._numerics.linalg import dot, fold, min_last, sum_last
 T = TypeVar("T")
 
 # XLA clamps indices itself, and a bad one has spoiled the result already.
-_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _SHARED_WORK = 2**17
 
 
@@ -134,7 +134,7 @@ class Dynamics(NamedTuple):
 
         def push(x: Array) -> Array:
             arrivals = [
-                jnp.zeros_like(x).at[places].add((w * y[:, None, None]).ravel(), **_IN_BOUNDS)
+                jnp.zeros_like(x).at[places].add((w * y[:, None, None]).ravel(), **IN_BOUNDS)
                 for w, places, y in zip(*parts, jnp.split(x, cuts), strict=True)
             ]
             return fold(jnp.add, lax.optimization_barrier(arrivals))
@@ -193,4 +193,4 @@ def greedy(
 
 
 def take(array: Array, indices: Array | tuple[Array, ...]) -> Array:
-    return array.at[indices].get(**_IN_BOUNDS)
+    return array.at[indices].get(**IN_BOUNDS)

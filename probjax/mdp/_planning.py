@@ -144,6 +144,11 @@ def evaluate_forever(problem: Problem) -> tuple[Float[Array, " S"], Float[Array,
     return found.values * jnp.where(found.converged, 1, jnp.nan), infinite
 
 
+def solve_checked(model: MDP) -> Solution:
+    """`solve` at its defaults, for other kernels."""
+    return _solve(model, "expected", 0, Settings("modified", None, MAX_ITERS))
+
+
 def _prepare(model: MDP, outcome: str, temperature: Array | float) -> Problem:
     problem = prepare(model, outcome, unless_literal_zero(temperature))
     if problem.temperature is None:

@@ -1,9 +1,9 @@
 """The model, and the results of planning in it."""
 
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
-from probjax._core.pytree import Model
+from probjax._core.pytree import Model, Pytree
 from probjax.mdp._model import MDP, Sparse
 
 
@@ -26,6 +26,39 @@ class POMDP(Model):
     emissions: Float[Array, "A S O"] | Float[Array, "S O"]
     rewards: Float[Array, " S"] | Float[Array, "S A"] | Float[Array, "S A B"]
     discount: Float[Array, ""]
+
+
+class Solution(Pytree):
+    """A policy over beliefs: take the action of the alpha vector that is worth most.
+
+    Attributes:
+        alphas: the value, in each state, of a plan that starts with the matching action.
+        actions: that action. The rows from `num_alphas` on repeat the first.
+        lower_bound: the policy earns at least this from the initial belief.
+        upper_bound: no policy earns more.
+        num_alphas: the number of rows in use.
+        num_iters: the number of rounds, steps or backups made.
+        converged: whether the solver met its own test. The bounds hold in any case.
+    """
+
+    alphas: Float[Array, "N S"]
+    actions: Int[Array, " N"]
+    lower_bound: Float[Array, ""]
+    upper_bound: Float[Array, ""]
+    num_alphas: Int[Array, ""]
+    num_iters: Int[Array, ""]
+    converged: Bool[Array, ""]
+
+
+class FiniteSolution(Solution):
+    """The best policy for a number of steps. `alphas` and `actions` are those of the first.
+
+    Attributes:
+        step_alphas, step_actions: those of each step. Row 0 acts first.
+    """
+
+    step_alphas: Float[Array, "T N S"]
+    step_actions: Int[Array, "T N"]
 
 
 def fully_observed(model: POMDP) -> MDP:

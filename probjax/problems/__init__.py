@@ -4,5 +4,6 @@ from probjax.problems._elevator import elevator, nearest_call
 from probjax.problems._grid import grid_world
 from probjax.problems._radar import radar
 from probjax.problems._range_bearing import range_bearing_radar
+from probjax.problems._tiger import tiger
 
-__all__ = ["elevator", "grid_world", "nearest_call", "radar", "range_bearing_radar"]
+__all__ = ["elevator", "grid_world", "nearest_call", "radar", "range_bearing_radar", "tiger"]

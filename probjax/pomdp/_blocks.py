@@ -1,0 +1,79 @@
+"""Work on the first `count` rows of a table of fixed size, at a cost that follows `count`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from probjax._numerics.linalg import dot
+
+T = TypeVar("T")
+
+BLOCK = 64
+_BELIEFS_AT_ONCE = 4 * BLOCK
+
+
+def whole_blocks(size: int, block: int = BLOCK) -> int:
+    return -(-size // block) * block
+
+
+def each_block(count: Array, visit: Callable[[Array, T], T], state: T, block: int = BLOCK) -> T:
+    """`state = visit(start, state)` for each block that has a row in use."""
+    number = (count + block - 1) // block
+    return lax.fori_loop(0, number, lambda i, state: visit(jnp.int32(i * block), state), state)
+
+
+def window(tree: T, start: Array, size: int = BLOCK) -> T:
+    return jax.tree.map(
+        lambda x: lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False), tree
+    )
+
+
+def written(tree: T, part: Any, start: Array) -> T:
+    def write(x: Array, y: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(x, y, start, 0, allow_negative_indices=False)
+
+    return jax.tree.map(write, tree, part)
+
+
+def best_among(
+    alphas: Float[Array, "N S"],
+    count: Array,
+    beliefs: Float[Array, "R S"],
+    is_allowed: Callable[[Array], Array] | None = None,
+) -> tuple[Float[Array, " R"], Int[Array, " R"]]:
+    """The largest value at each belief, and the last row of `alphas` that has it.
+
+    `is_allowed(block of alphas)` may rule out pairs [BLOCK, R].
+    """
+
+    def compare(start: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        block, places = window(alphas, start), start + jnp.arange(BLOCK, dtype=jnp.int32)[:, None]
+        counts = places < count if is_allowed is None else (places < count) & is_allowed(block)
+        values = jnp.where(counts, dot(block, beliefs.T), -jnp.inf)
+        top = values.max(0)
+        place = jnp.where(values == top, places, 0).max(0)
+        return jnp.maximum(top, best[0]), jnp.where(top >= best[0], place, best[1])
+
+    start = jnp.full(len(beliefs), -jnp.inf, beliefs.dtype), jnp.zeros(len(beliefs), jnp.int32)
+    return each_block(count, compare, start)
+
+
+def best_for_many(
+    find: Callable[[Array], tuple[Array, Array]], count: Array, size: int, dtype: Any
+) -> tuple[Float[Array, " R"], Int[Array, " R"]]:
+    """`find(places)`, a `best_among`, for the first `count` of `size` places."""
+    block = min(size, _BELIEFS_AT_ONCE)
+
+    def visit(start: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        places = jnp.minimum(start + jnp.arange(block, dtype=jnp.int32), size - 1)
+        return written(best, find(places), start)
+
+    length = whole_blocks(size, block)
+    values, rows = each_block(
+        count, visit, (jnp.zeros(length, dtype), jnp.zeros(length, jnp.int32)), block
+    )
+    return values[:size], rows[:size]

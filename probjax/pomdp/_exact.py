@@ -1,0 +1,161 @@
+"""Exact value iteration by incremental pruning (Cassandra, Littman and Zhang, 1997)."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from probjax._core.batching import member_by_member
+from probjax._core.kernel import raise_unless, warn_unless
+from probjax._numerics.linalg import dot
+from probjax.pomdp._controller import ROUNDINGS, backup
+from probjax.pomdp._model import FiniteSolution
+from probjax.pomdp._problem import Problem
+from probjax.pomdp._witness import find_witness
+
+# What pruning may cost before the result is not called exact, in eps of the largest value.
+_MAX_LOSS = 1000
+
+
+class _Vectors(NamedTuple):
+    """The first `count` columns of `values`.
+
+    Attributes:
+        plans: for each, its action and then its edge for each observation.
+        loss: a bound on what the vectors that were dropped would add at any belief; inf if there
+            was no room for those that are needed.
+    """
+
+    values: Float[Array, "S N"]
+    plans: Int[Array, "N 1+O"]
+    count: Array
+    loss: Array
+
+    def best_at(self, belief: Array) -> Array:
+        in_use = jnp.arange(len(self.plans)) < self.count
+        return jnp.where(in_use, dot(belief, self.values), -jnp.inf).argmax().astype(jnp.int32)
+
+
+def solve_exactly(problem: Problem, horizon: int, max_alphas: int) -> FiniteSolution:
+    size = _most_needed(problem, horizon, max_alphas)
+    plan = member_by_member(functools.partial(_plan, horizon=horizon, size=size))
+    plans, counts, losses = plan(lax.stop_gradient(problem))
+    raise_unless(
+        losses[-1] < jnp.inf,
+        f"a horizon of {{}} needs more than max_alphas = {max_alphas} vectors: shorten the horizon, "
+        "raise max_alphas, or use solve",
+        1 + (losses < jnp.inf).sum(),
+    )
+    alphas = _values(problem, plans)
+    sizes = _values(lax.stop_gradient(problem._replace(rewards=jnp.abs(problem.rewards))), plans)
+    values, eps = dot(alphas[-1], problem.initial), jnp.finfo(alphas.dtype).eps
+    best = values.argmax()
+    rounding = ROUNDINGS * eps * horizon * dot(sizes[-1, best], lax.stop_gradient(problem.initial))
+    is_exact = losses[-1] <= _MAX_LOSS * eps * horizon * sizes.max()
+    warn_unless(is_exact, "pruning lost up to {:.3g} to rounding: turn on float64", losses[-1])
+    bounds = values[best] - rounding, values[best] + rounding + losses[-1]
+    report = counts[-1], jnp.int32(horizon), is_exact
+    actions = plans[::-1, :, 0]
+    return FiniteSolution(alphas[-1], actions[0], *bounds, *report, alphas[::-1], actions)
+
+
+def _most_needed(problem: Problem, horizon: int, limit: int) -> int:
+    """The number of plans there are, up to `limit`."""
+    (num_actions, num_signs, _), size = problem.emissions.shape, 1
+    for _ in range(min(horizon, limit)):
+        size = min(num_actions * size ** min(num_signs, limit.bit_length()), limit)
+    return size
+
+
+def _values(problem: Problem, plans: Int[Array, "T N 1+O"]) -> Float[Array, "T N S"]:
+    def step(alphas: Array, plans: Array) -> tuple[Array, Array]:
+        alphas = backup(problem, alphas, plans[:, 0], plans[:, 1:])
+        return alphas, alphas
+
+    nothing = jnp.zeros((plans.shape[1], len(problem.initial)), problem.initial.dtype)
+    return lax.scan(step, nothing, plans)[1]
+
+
+def _plan(problem: Problem, horizon: int, size: int) -> tuple[Array, Array, Array]:
+    """The plans, their number and the loss so far, with 1 step to go, then 2, and so on."""
+    num_actions, num_signs, num_states = problem.emissions.shape
+    dtype, places = problem.initial.dtype, jnp.arange(size, dtype=jnp.int32)
+    plans = jnp.zeros((size, 1 + num_signs), jnp.int32)
+    zero = _Vectors(jnp.zeros((num_states, size), dtype), plans, jnp.int32(1), jnp.zeros((), dtype))
+    prune = jax.jit(functools.partial(_pruned_sums, size=size))
+
+    def step(later: _Vectors, _: None) -> tuple[_Vectors, Any]:
+        def add_action(action: Array, union: _Vectors) -> _Vectors:
+            def add_sign(sign: Array, total: _Vectors) -> _Vectors:
+                seen = problem.emissions[action, sign][:, None] * later.values
+                values = problem.discount * problem.expect_columns(seen, action)
+                options = _Vectors(
+                    values, plans.at[:, 1 + sign].set(places), later.count, total.loss
+                )
+                return prune(total._replace(loss=zero.loss), prune(options, zero))
+
+            paid = zero.values + problem.rewards[action][:, None]
+            loss = jnp.where(union.loss < jnp.inf, problem.discount * later.loss, jnp.inf)
+            first = _Vectors(paid, plans.at[:, 0].set(action), zero.count, loss)
+            return prune(_joined(union, lax.fori_loop(0, num_signs, add_sign, first)), zero)
+
+        empty = zero._replace(
+            count=jnp.int32(0), loss=jnp.where(later.loss < jnp.inf, 0, later.loss)
+        )
+        found = lax.fori_loop(jnp.int32(0), jnp.int32(num_actions), add_action, empty)
+        rows = jnp.where(places < found.count, places, 0)
+        return found, (found.plans[rows], found.count, found.loss)
+
+    return lax.scan(step, zero, length=horizon)[1]
+
+
+def _joined(a: _Vectors, b: _Vectors) -> _Vectors:
+    def join(x: Array, y: Array, axis: int) -> Array:
+        return lax.dynamic_update_slice_in_dim(jnp.concatenate([x, y], axis), y, a.count, axis)
+
+    tables = join(a.values, b.values, 1), join(a.plans, b.plans, 0)
+    return _Vectors(*tables, a.count + b.count, jnp.maximum(a.loss, b.loss))
+
+
+def _pruned_sums(a: _Vectors, b: _Vectors, size: int) -> _Vectors:
+    """Of all the sums of a vector from each set, those that are best at some belief (Lark's
+    filter). Plans add too, since the two sets fill different entries."""
+    eps, inherited = jnp.finfo(a.values.dtype).eps, a.loss + b.loss
+
+    def with_best_at(belief: Array, kept: _Vectors) -> _Vectors:
+        i, j = a.best_at(belief), b.best_at(belief)
+        values = kept.values.at[:, kept.count].set(a.values[:, i] + b.values[:, j])
+        plans = kept.plans.at[kept.count].set(a.plans[i] + b.plans[j])
+        return _Vectors(
+            values, plans, kept.count + 1, jnp.where(kept.count < size, kept.loss, jnp.inf)
+        )
+
+    def examine(state: tuple[_Vectors, Array, Array]) -> tuple[_Vectors, Array, Array]:
+        kept, i, j = state
+        vector, in_use = (a.values[:, i] + b.values[:, j])[:, None], jnp.arange(size) < kept.count
+        # A lead within rounding is none, or copies would be kept without end.
+        sizes = (jnp.abs(a.values[:, i]) + jnp.abs(b.values[:, j]))[:, None] + jnp.abs(kept.values)
+        leads = vector - kept.values - ROUNDINGS * eps * sizes
+        belief, bound = find_witness(leads, in_use)
+        is_needed = jnp.where(in_use, dot(belief, leads), jnp.inf).min() > 0
+        return lax.cond(
+            is_needed,
+            lambda: (with_best_at(belief, kept), i, j),
+            lambda: (
+                kept._replace(loss=jnp.maximum(kept.loss, bound)),
+                i + (j + 1) // b.count,
+                (j + 1) % b.count,
+            ),
+        )
+
+    zero = jnp.int32(0)
+    empty = _Vectors(a.values[:, :size] * 0, a.plans[:size] * 0, zero, jnp.zeros_like(inherited))
+    kept, _, _ = lax.while_loop(
+        lambda state: (state[1] < a.count) & (state[0].loss + inherited < jnp.inf),
+        examine,
+        (with_best_at(jnp.ones_like(a.values[:, 0]), empty), zero, zero),
+    )
+    return kept._replace(count=jnp.minimum(kept.count, size), loss=kept.loss + inherited)

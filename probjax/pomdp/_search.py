@@ -1,0 +1,157 @@
+"""The rounds of the point-based solver, and when they stop."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import PRNGKeyArray
+
+from probjax._core.batching import select
+from probjax._core.progress import ProgressBar
+from probjax._numerics.linalg import dot
+from probjax.pomdp._blocks import whole_blocks
+from probjax.pomdp._controller import ROUNDINGS, Controller, evaluate, sum_from_below
+from probjax.pomdp._exploring import MAX_DEPTH, NUM_PATHS, STRETCH, explore
+from probjax.pomdp._growing import Nodes, grow
+from probjax.pomdp._informed import QValues, informed_values, upper_bound
+from probjax.pomdp._merging import merge
+from probjax.pomdp._problem import Problem
+from probjax.pomdp._walking import Simulator
+
+# As shares of the gap between the bounds: the precision of each evaluation, and the loss that
+# makes a merge be tried again.
+_PRECISION = 2e-5
+_MAX_LOSS = 1e-3
+# The search gives up after so many idle rounds or, if they are dear, so many multiplications.
+_MAX_IDLE_ROUNDS = 30
+_MIN_IDLE_ROUNDS = 3
+_IDLE_WORK = 1e10
+# Paths get longer while rounds are idle, until what lies beyond them is discounted by this.
+_NEGLIGIBLE = 1e-2
+
+
+class Settings(NamedTuple):
+    max_alphas: int
+    max_iters: int
+    looks_first: bool
+    progress: bool
+
+
+class Found(NamedTuple):
+    nodes: Nodes
+    informed: QValues
+    num_iters: Array
+    converged: Array
+
+
+class _Descent(NamedTuple):
+    """One set of paths. Each round backs up a stretch of them, from `depth` down to the start."""
+
+    number: Array
+    depth: Array
+    stop: Array
+    sightings: Array
+
+
+class _Idling(NamedTuple):
+    """The rounds and the work since the lower bound rose clearly, to `value`."""
+
+    value: Array
+    rounds: Array
+    work: Array
+
+    def is_over(self) -> Array:
+        is_dear = (self.rounds >= _MIN_IDLE_ROUNDS) & (self.work >= _IDLE_WORK)
+        return is_dear | (self.rounds >= _MAX_IDLE_ROUNDS)
+
+
+class _State(NamedTuple):
+    nodes: Nodes
+    best: Nodes
+    lower: Array
+    descent: _Descent
+    idling: _Idling
+    num_iters: Array
+    converged: Array
+
+
+def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Settings) -> Found:
+    informed, simulator = informed_values(problem), Simulator.of(problem)
+    upper, guide = upper_bound(problem, informed), informed.argmax(0).astype(jnp.int32)
+    eps, discount = jnp.finfo(upper.dtype).eps, problem.discount
+    size = whole_blocks(settings.max_alphas)
+    bar = ProgressBar("solve", settings.max_iters) if settings.progress else None
+
+    def run_round(state: _State) -> _State:
+        number, depth, stop, sightings = state.descent
+        rounding = eps * jnp.maximum(jnp.abs(upper), jnp.abs(state.lower))
+        precision = _PRECISION * (upper - state.lower) + rounding
+        trail, seen = explore(
+            jax.random.fold_in(key, number),
+            simulator,
+            state.nodes,
+            guide,
+            sightings,
+            depth,
+            stop,
+            looks_first=settings.looks_first,
+        )
+        roomy = state.nodes.resized(size + NUM_PATHS * STRETCH)
+        grown, work = grow(problem, roomy, trail, precision * (1 - discount))
+        max_loss = _MAX_LOSS * (upper - state.lower) + rounding / (1 - discount)
+        nodes, value = merge(problem, grown, settings.max_alphas, precision, max_loss)
+        best, lower = select(value > state.lower, (nodes, value), (state.best, state.lower))
+
+        gap, noise = upper - lower, 4 * ROUNDINGS * rounding / (1 - discount)
+        idling = select(
+            lower - state.idling.value > tol * gap + noise,
+            _Idling(lower, jnp.int32(0), jnp.zeros_like(work)),
+            _Idling(state.idling.value, state.idling.rounds + 1, state.idling.work + work),
+        )
+        is_back = stop == STRETCH
+        deeper = (idling.rounds > 0) & (depth < MAX_DEPTH) & (discount**depth > _NEGLIGIBLE)
+        next_depth = jnp.where(deeper, 2 * depth, STRETCH)
+        descent = select(
+            is_back,
+            _Descent(number + 1, next_depth, next_depth, sightings + seen),
+            state.descent._replace(stop=stop - STRETCH),
+        )
+        converged = ((is_back & idling.is_over()) | (gap <= noise)) & (tol != 0)
+        if bar:
+            bar.tick()
+        return _State(nodes, best, lower, descent, idling, state.num_iters + 1, converged)
+
+    nodes = _blind(problem, settings.max_alphas, eps * jnp.abs(upper))
+    lower, zero = nodes.best_at(problem.initial)[0], jnp.int32(0)
+    unseen = jnp.zeros(problem.emissions.shape[1], upper.dtype)
+    descent = _Descent(zero, zero + STRETCH, zero + STRETCH, unseen)
+    idling = _Idling(lower, zero, jnp.zeros_like(lower))
+    # Input that is not valid has no finite gap, and is refused later.
+    end = lax.while_loop(
+        lambda state: ~state.converged & (state.num_iters < settings.max_iters) & (discount < 1),
+        run_round,
+        _State(nodes, nodes, lower, descent, idling, zero, jnp.array(False)),
+    )
+    if bar:
+        bar.close(end.num_iters)
+    precision = eps * jnp.maximum(jnp.abs(upper), jnp.abs(end.lower))
+    alphas = evaluate(problem, *end.best[:2], precision, safe=True)
+    return Found(end.best._replace(alphas=alphas), informed, end.num_iters, end.converged)
+
+
+def _blind(problem: Problem, max_nodes: int, precision: Array) -> Nodes:
+    """A node for each action, which repeats it for ever. If there is no room, the best paid."""
+    actions = jnp.argsort(-dot(problem.rewards, problem.initial))[:max_nodes].astype(jnp.int32)
+    alphas = sum_from_below(
+        lambda values: problem.discount * problem.expect(values, actions),
+        problem.rewards[actions],
+        jnp.array(True),
+        problem.discount,
+        precision,
+    )
+    loops = jnp.arange(len(actions), dtype=jnp.int32)[:, None]
+    edges = jnp.broadcast_to(loops, (len(actions), problem.emissions.shape[1]))
+    witnesses = jnp.broadcast_to(problem.initial, alphas.shape)
+    controller = Controller(actions, edges, jnp.int32(len(actions)))
+    return Nodes(controller, alphas, witnesses).resized(whole_blocks(max_nodes))
