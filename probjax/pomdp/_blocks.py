@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from probjax._numerics.linalg import dot
 
@@ -37,6 +37,13 @@ def written(tree: T, part: Any, start: Array) -> T:
         return lax.dynamic_update_slice_in_dim(x, y, start, 0, allow_negative_indices=False)
 
     return jax.tree.map(write, tree, part)
+
+
+def places_of(flags: Bool[Array, " N"]) -> tuple[Int[Array, " N"], Int[Array, " N"], Array]:
+    """The places of the flags that are set, then zeros; each one's rank among them; their number."""
+    ranks, places = jnp.cumsum(flags, dtype=jnp.int32) - 1, jnp.arange(len(flags), dtype=jnp.int32)
+    first = jnp.zeros_like(places).at[jnp.where(flags, ranks, len(flags))].set(places, mode="drop")
+    return first, ranks, ranks[-1] + 1
 
 
 def best_among(

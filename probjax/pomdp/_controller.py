@@ -12,15 +12,18 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._numerics.fixed_point import fixed_point
+from probjax._numerics.linalg import dot
 from probjax._numerics.scan import map_chunks
 from probjax._numerics.series import sum_series
 from probjax.mdp._dynamics import IN_BOUNDS, take
-from probjax.pomdp._blocks import BLOCK, each_block, window, written
-from probjax.pomdp._problem import Problem, sum_middle
+from probjax.pomdp._blocks import BLOCK, each_block, places_of
+from probjax.pomdp._problem import Problem, sum_of_rows, transposed
 
 # A backup is taken to be off by at most this many eps of the size of its terms.
 ROUNDINGS = 2
 _MAX_REFINEMENTS = 8
+_GROUP = 32
+_ENTRIES_AT_ONCE = 2**16
 
 Table = Float[Array, "N S"]
 
@@ -36,38 +39,92 @@ class Controller(NamedTuple):
         return jnp.arange(len(self.actions)) < self.count
 
 
-def future(problem: Problem, alphas: Table, actions: Array, edges: Array) -> Table:
-    """What nodes earn after their first reward, when their edges lead to rows of `alphas`."""
-    seen = sum_middle(take(problem.emissions, actions) * take(alphas, edges))
-    return problem.discount * problem.expect(lax.optimization_barrier(seen), actions)
-
-
 def backup(problem: Problem, alphas: Table, actions: Array, edges: Array) -> Table:
-    """alpha(s) = R(s, a) + discount * sum over s', o of T(s' | s, a) E(o | a, s') alpha_o(s')"""
-    futures = map_chunks(lambda nodes: future(problem, alphas, *nodes), (actions, edges), BLOCK)
-    return take(problem.rewards, actions) + futures
+    """The values of nodes whose edges lead to rows of `alphas`.
+
+    alpha(s) = R(s, a) + discount * sum over s', o of T(s' | s, a) E(o | a, s') alpha_o(s')
+    """
+
+    def future(nodes: tuple[Array, Array]) -> Table:
+        seen = sum_of_rows(take(problem.emissions, nodes[0]), alphas, nodes[1])
+        return problem.own_action(problem.expect, seen, nodes[0])
+
+    futures = map_chunks(future, (actions, edges), BLOCK)
+    return take(problem.rewards, actions) + problem.discount * futures
 
 
-def pull(problem: Problem, controller: Controller, alphas: Table) -> Table:
-    """`future` for the nodes in use. The other rows are left 0, or copy their nodes'."""
+class Sweeps(NamedTuple):
+    """A controller sorted into groups of nodes that share an action, for many quick sweeps.
+
+    Attributes:
+        members: the nodes of each of the first `count` groups, padded with an index out of range.
+    """
+
+    problem: Problem
+    edges: Int[Array, "N O"]
+    actions: Int[Array, " G"]
+    members: Int[Array, "G GROUP"]
+    count: Int[Array, ""]
+
+    @classmethod
+    def of(cls, problem: Problem, controller: Controller) -> "Sweeps":
+        size, num_actions = len(controller.actions), len(problem.rewards)
+        actions = jnp.where(controller.in_use(), controller.actions, num_actions)
+        takes = actions[:, None] == jnp.arange(num_actions)
+        ranks = jnp.cumsum(takes, 0, jnp.int32)
+        ends = jnp.cumsum((ranks[-1] + _GROUP - 1) // _GROUP)
+        places = (takes * (ranks - 1 + _GROUP * jnp.append(0, ends[:-1]))).sum(1)
+        length = size + _GROUP * min(num_actions, size)
+        places = jnp.where(controller.in_use(), places, length)
+        nodes = jnp.arange(size, dtype=jnp.int32)
+        members = jnp.full(length, size, jnp.int32).at[places].set(nodes, mode="drop")
+        members = members.reshape(-1, _GROUP)
+        return cls(problem, controller.edges, actions[members[:, 0]], members, ends[-1])
+
+    def pull(self, alphas: Table) -> Table:
+        """`backup` without the rewards; 0 for the nodes not in use."""
+        problem = self.problem
+
+        def visit(group: Array, table: Table) -> Table:
+            action, members = self.actions[group], self.members[group]
+            seen = sum_of_rows(problem.emissions[action][None], alphas, self.edges[members])
+            future = problem.discount * problem.expect(transposed(seen), action)
+            return table.at[members].set(transposed(future), mode="drop")
+
+        return lax.fori_loop(0, self.count, visit, jnp.zeros_like(alphas))
+
+    def push(self, mass: Table) -> Table:
+        """The transpose of `pull`: where `mass` goes in a step."""
+        problem = self.problem
+
+        def visit(group: Array, table: Table) -> Table:
+            action, members = self.actions[group], self.members[group]
+            leaving = transposed(mass.at[members].get(mode="fill", fill_value=0))
+            moved = transposed(problem.discount * problem.predict(leaving, action))
+            return _deliver(table, moved, problem.emissions[action], self.edges[members])
+
+        return lax.fori_loop(0, self.count, visit, jnp.zeros_like(mass))
+
+
+def _deliver(
+    table: Table, moved: Table, emissions: Float[Array, "O S"], edges: Int[Array, "GROUP O"]
+) -> Table:
+    """Add each node's mass, split by observation, to the rows that its edges name."""
+    size = max(_ENTRIES_AT_ONCE // moved.shape[1], _GROUP)
+    if edges.size <= size:
+        arrivals = (moved[:, None] * emissions).reshape(edges.size, -1)
+        return table.at[edges.ravel()].add(arrivals, **IN_BOUNDS)
+
+    # In a large model, most edges carry nothing.
+    places, count = places_of(dot(jnp.abs(moved), emissions.T).ravel() > 0)[::2]
 
     def visit(start: Array, table: Table) -> Table:
-        return written(table, future(problem, alphas, *window(controller[:2], start)), start)
+        ranks = start + jnp.arange(size, dtype=jnp.int32)
+        nodes, signs = jnp.divmod(places[ranks], len(emissions))
+        targets = jnp.where(ranks < count, edges[nodes, signs], len(table))
+        return table.at[targets].add(take(moved, nodes) * take(emissions, signs), mode="drop")
 
-    return each_block(controller.count, visit, jnp.zeros_like(alphas))
-
-
-def push(problem: Problem, controller: Controller, mass: Table, size: int | None = None) -> Table:
-    """The transpose of `pull`: where `mass` goes in a step, among `size` nodes."""
-
-    def visit(start: Array, table: Table) -> Table:
-        actions, edges, leaving = window((*controller[:2], mass), start)
-        moved = problem.discount * problem.predict(leaving, actions)
-        arrivals = take(problem.emissions, actions) * moved[:, None]
-        return table.at[edges.ravel()].add(arrivals.reshape(edges.size, -1), **IN_BOUNDS)
-
-    empty = jnp.zeros((size or len(mass), mass.shape[1]), mass.dtype)
-    return each_block(controller.count, visit, empty)
+    return each_block(count, visit, table, size)
 
 
 def max_sweeps(discount: Array) -> Array:
@@ -106,10 +163,7 @@ def evaluate(
 ) -> Table:
     """The value of each node, from below. If `safe`, rounding cannot make it too high."""
     rewards, counts = take(problem.rewards, controller.actions), controller.in_use()
-    eps = jnp.finfo(guess.dtype).eps
-
-    def step(alphas: Table) -> Table:
-        return pull(problem, controller, alphas)
+    eps, step = jnp.finfo(guess.dtype).eps, Sweeps.of(problem, controller).pull
 
     def refine(state: Any) -> Any:
         alphas = state[0]
@@ -138,10 +192,9 @@ def differentiable(problem: Problem, controller: Controller, alphas: Table) -> T
         problem, controller = lax.stop_gradient(params)
         counts, limit = controller.in_use()[:, None], max_sweeps(problem.discount)
 
-        def series(move: Callable) -> Callable:
-            def step(x: Table) -> Table:
-                return move(problem, controller, x)
+        sweeps = Sweeps.of(problem, controller)
 
+        def series(step: Callable) -> Callable:
             def total(_: Any, b: Table) -> Table:
                 rtol = jnp.finfo(b.dtype).eps
                 inner = sum_series([step], jnp.where(counts, b, 0), limit, rtol).total
@@ -149,6 +202,8 @@ def differentiable(problem: Problem, controller: Controller, alphas: Table) -> T
 
             return total
 
-        return lax.custom_linear_solve(lambda x: x - jacobian(x), b, series(pull), series(push))
+        return lax.custom_linear_solve(
+            lambda x: x - jacobian(x), b, series(sweeps.pull), series(sweeps.push)
+        )
 
     return fixed_point(step, solve, alphas, (problem, controller))

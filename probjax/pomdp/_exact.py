@@ -91,7 +91,7 @@ def _plan(problem: Problem, horizon: int, size: int) -> tuple[Array, Array, Arra
         def add_action(action: Array, union: _Vectors) -> _Vectors:
             def add_sign(sign: Array, total: _Vectors) -> _Vectors:
                 seen = problem.emissions[action, sign][:, None] * later.values
-                values = problem.discount * problem.expect_columns(seen, action)
+                values = problem.discount * problem.expect(seen, action)
                 options = _Vectors(
                     values, plans.at[:, 1 + sign].set(places), later.count, total.loss
                 )

@@ -91,7 +91,7 @@ def _routes(problem: Problem, targets: Int[Array, " K"], depth: Array) -> Int[Ar
 
     def sweep(_: Array, q_values: Array) -> Array:
         later = _IMPATIENCE * q_values.max(0)
-        return lax.map(lambda a: problem.expect_columns(jnp.maximum(chances[a], later), a), actions)
+        return lax.map(lambda a: problem.expect(jnp.maximum(chances[a], later), a), actions)
 
     q_values = lax.fori_loop(0, depth, sweep, jnp.zeros_like(chances))
     return jnp.where(q_values.max(0) > 0, q_values.argmax(0), -1).astype(jnp.int32)

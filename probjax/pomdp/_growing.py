@@ -9,9 +9,9 @@ from jaxtyping import Float, Int
 
 from probjax._numerics.linalg import dot
 from probjax.mdp._dynamics import take
-from probjax.pomdp._blocks import best_among, best_for_many, written
-from probjax.pomdp._controller import ROUNDINGS, Controller, future
-from probjax.pomdp._problem import Problem, of_action
+from probjax.pomdp._blocks import best_among, best_for_many, places_of, written
+from probjax.pomdp._controller import ROUNDINGS, Controller, backup
+from probjax.pomdp._problem import Problem, transposed
 
 
 class Nodes(NamedTuple):
@@ -52,7 +52,7 @@ def grow(
 
     def step(nodes: Nodes, beliefs: Array) -> tuple[Nodes, Array]:
         actions, edges, current, num_rows = _best_nodes(problem, nodes, beliefs, defaults)
-        alphas = take(problem.rewards, actions) + future(problem, nodes.alphas, actions, edges)
+        alphas = backup(problem, nodes.alphas, actions, edges)
         rounding = 4 * ROUNDINGS * jnp.finfo(dtype).eps * (jnp.abs(alphas) * beliefs).sum(1)
         gains = (alphas * beliefs).sum(1) - current > least_gain + rounding
         same = (actions[:, None] == actions) & (edges[:, None] == edges).all(-1) & gains
@@ -68,43 +68,31 @@ def _best_nodes(
     problem: Problem, nodes: Nodes, beliefs: Float[Array, "P S"], defaults: Int[Array, " A*O"]
 ) -> tuple[Int[Array, " P"], Int[Array, "P O"], Float[Array, " P"], Array]:
     """The best action and edges for each belief, its value so far, and the outcomes searched."""
-    num_actions, num_signs, num_states = problem.emissions.shape
-    count, predicted = nodes.controller.count, problem.predict_all(beliefs)
+    _, num_signs, num_states = problem.emissions.shape
+    count, predicted = nodes.controller.count, problem.each_action(problem.predict, beliefs)
+    chances = dot(problem.emissions, predicted)
+    predicted = transposed(predicted.swapaxes(0, 1).reshape(num_states, -1))
     # Only the possible outcomes are searched. In a large model they are usually few.
-    chances = dot(predicted.swapaxes(0, 1), problem.emissions.mT).swapaxes(0, 1)
     possible = chances.ravel() > 0
-    ranks, size = _ranks(possible), len(possible)
-    outcomes = _first_places(possible, ranks)
+    outcomes, ranks, num_rows = places_of(possible)
 
     def find(places: Array) -> tuple[Array, Array]:
-        chosen = take(outcomes, places)
-        signs = take(problem.emissions.reshape(-1, num_states), chosen % (num_actions * num_signs))
-        joint = take(predicted.reshape(-1, num_states), chosen // num_signs) * signs
+        signs, paths = jnp.divmod(take(outcomes, places), len(beliefs))
+        joint = take(predicted, signs // num_signs * len(beliefs) + paths)
+        joint *= take(problem.emissions.reshape(-1, num_states), signs)
         return best_among(nodes.alphas, count, joint)
 
-    num_rows = ranks[-1] + 1
-    values, edges = (x[ranks] for x in best_for_many(find, num_rows, size, beliefs.dtype))
-    futures = jnp.where(possible, values, 0).reshape(chances.shape).sum(-1)
-    edges = jnp.where(possible, edges, jnp.tile(defaults, len(beliefs))).reshape(chances.shape)
-    q_values = dot(beliefs, problem.rewards.T) + problem.discount * futures
-    actions = q_values.argmax(1).astype(jnp.int32)
+    values, edges = (x[ranks] for x in best_for_many(find, num_rows, len(ranks), beliefs.dtype))
+    futures = jnp.where(possible, values, 0).reshape(chances.shape).sum(1)
+    edges = jnp.where(possible, edges, defaults.repeat(len(beliefs))).reshape(chances.shape)
+    q_values = dot(problem.rewards, beliefs.T) + problem.discount * futures
+    actions = q_values.argmax(0).astype(jnp.int32)
     current = best_among(nodes.alphas, count, beliefs)[0]
-    return actions, of_action(edges, actions), current, num_rows
+    return actions, edges[actions, :, jnp.arange(len(beliefs))], current, num_rows
 
 
 def _appended(nodes: Nodes, rows: tuple[Any, ...], is_new: Array) -> Nodes:
-    (actions, edges, count), ranks = nodes.controller, _ranks(is_new)
-    order = _first_places(is_new, ranks)
+    (actions, edges, count), (order, _, num_new) = nodes.controller, places_of(is_new)
     tables = actions, edges, nodes.alphas, nodes.witnesses
     actions, edges, alphas, witnesses = written(tables, tuple(take(x, order) for x in rows), count)
-    return Nodes(Controller(actions, edges, count + ranks[-1] + 1), alphas, witnesses)
-
-
-def _ranks(flags: Array) -> Array:
-    return jnp.cumsum(flags, dtype=jnp.int32) - 1
-
-
-def _first_places(flags: Array, ranks: Array) -> Array:
-    """The places of the flags that are set, and then zeros."""
-    places = jnp.arange(len(flags), dtype=jnp.int32)
-    return jnp.zeros_like(places).at[jnp.where(flags, ranks, len(flags))].set(places, mode="drop")
+    return Nodes(Controller(actions, edges, count + num_new), alphas, witnesses)

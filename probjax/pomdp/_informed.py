@@ -21,7 +21,7 @@ def backup(q_values: QValues, problem: Problem) -> QValues:
 
     def future(action: Array) -> Array:
         seen = q_values.T[:, :, None] * problem.emissions[action].T[:, None]
-        expected = problem.expect_columns(seen.reshape(len(seen), -1), action)
+        expected = problem.expect(seen.reshape(len(seen), -1), action)
         return expected.reshape(seen.shape).max(1).sum(1)
 
     actions = jnp.arange(len(q_values), dtype=jnp.int32)
@@ -56,7 +56,7 @@ def upper_bound(problem: Problem, q_values: QValues) -> Array:
         return solve_contraction(jacobian, b, max_sweeps(lax.stop_gradient(problem.discount)))
 
     q_values = fixed_point(backup, solve, q_values, problem)
-    joint = problem.predict_all(problem.initial[None])[0, :, None] * problem.emissions
+    joint = problem.each_action(problem.predict, problem.initial[None]).mT * problem.emissions
     futures = dot(joint, q_values.T).max(-1).sum(-1)
     ahead = dot(problem.rewards, problem.initial) + problem.discount * futures
     sizes = dot(jnp.abs(problem.rewards), problem.initial) + jnp.abs(futures)

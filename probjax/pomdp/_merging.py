@@ -13,10 +13,9 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._core.batching import select
-from probjax._numerics.series import sum_series
 from probjax.mdp._dynamics import take
 from probjax.pomdp._blocks import best_among, best_for_many, whole_blocks
-from probjax.pomdp._controller import ROUNDINGS, Controller, Table, evaluate, push
+from probjax.pomdp._controller import ROUNDINGS, Controller, Sweeps, Table, evaluate
 from probjax.pomdp._growing import Nodes
 from probjax.pomdp._problem import Problem
 
@@ -75,10 +74,13 @@ def _select(
         flows, selection = state
         merged = selection.of(controller)
         first = jnp.zeros_like(starts).at[selection.places].add(starts)
-        visits = sum_series([lambda mass: push(problem, merged, mass)], first, num_steps, 0).total
-        flows += push(
-            problem, merged._replace(edges=take(controller.edges, selection.order)), visits
-        )
+        sweeps = Sweeps.of(problem, merged)
+
+        def spread(_: Array, state: tuple[Table, Table]) -> tuple[Table, Table]:
+            return state[0] + state[1], sweeps.push(state[1])
+
+        visits = lax.fori_loop(0, num_steps, spread, (jnp.zeros_like(first), first))[0]
+        flows += sweeps._replace(edges=take(controller.edges, selection.order)).push(visits)
         return flows, _choose(nodes, flows, max_nodes, cautious)
 
     everyone = jnp.arange(len(starts), dtype=jnp.int32)

@@ -1,9 +1,10 @@
 """A checked model, laid out to move many beliefs or value functions at once."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._numerics.linalg import dot, fold
@@ -42,57 +43,47 @@ class Problem(NamedTuple):
             model.discount,
         )
 
-    def predict_all(self, beliefs: Float[Array, "N S"]) -> Float[Array, "N A S"]:
-        """The distribution of the next state, after each action."""
-        num_actions, num_states = self.rewards.shape
-        if self.successors is None:
-            rows = self.probs.reshape(-1, num_states)
-            return dot(beliefs, rows.T).reshape(-1, num_actions, num_states)
-        places = self.successors + num_states * _indices(num_actions)[:, None, None]
-        moves = (self.probs[..., None] * beliefs.T).reshape(-1, len(beliefs))
-        arrivals = jnp.zeros((self.rewards.size, len(beliefs)), beliefs.dtype)
-        arrivals = arrivals.at[places.ravel()].add(moves, **IN_BOUNDS)
-        return arrivals.T.reshape(-1, num_actions, num_states)
-
-    def predict(self, beliefs: Float[Array, "N S"], actions: Int[Array, " N"]) -> Array:
-        """The same, after each belief's own action."""
-        if self.successors is None:
-            return of_action(self.predict_all(beliefs), actions)
-        moves = take(self.probs, actions) * beliefs[:, None]
-        arrivals = jnp.zeros_like(beliefs.ravel())
-        arrivals = arrivals.at[self._places(actions).ravel()].add(moves.ravel(), **IN_BOUNDS)
-        return arrivals.reshape(beliefs.shape)
-
-    def expect(self, values: Float[Array, "N S"], actions: Int[Array, " N"]) -> Array:
-        """The expectation of each row at the next state, after its own action."""
-        if self.successors is None:
-            columns = self.probs.swapaxes(0, 1).reshape(values.shape[1], -1)
-            return of_action(
-                dot(values, columns).reshape(len(values), *self.rewards.shape), actions
-            )
-        terms = take(self.probs, actions) * take(values.ravel(), self._places(actions))
-        return sum_middle(terms)
-
-    def expect_columns(self, values: Float[Array, "S K"], action: Array) -> Float[Array, "S K"]:
-        """The expectation of each column at the next state, after one action."""
+    def expect(self, values: Float[Array, "S K"], action: Array) -> Float[Array, "S K"]:
+        """The expectation of each column at the next state."""
         if self.successors is None:
             return dot(self.probs[action].T, values)
-        return (self.probs[action][..., None] * take(values, self.successors[action])).sum(0)
+        return sum_of_rows(self.probs[action].T[..., None], values, self.successors[action].T)
 
-    def _places(self, actions: Int[Array, " N"]) -> Int[Array, "N B S"]:
-        """The successors, as indices into a flattened [N, S] array."""
-        offsets = len(self.initial) * _indices(len(actions))
-        return take(jnp.asarray(self.successors), actions) + offsets[:, None, None]
+    def predict(self, beliefs: Float[Array, "S K"], action: Array) -> Float[Array, "S K"]:
+        """For each column, the distribution of the next state."""
+        if self.successors is None:
+            return dot(self.probs[action], beliefs)
+        moves = (self.probs[action][..., None] * beliefs).reshape(-1, beliefs.shape[1])
+        return jnp.zeros_like(beliefs).at[self.successors[action].ravel()].add(moves, **IN_BOUNDS)
+
+    def each_action(self, move: Callable, rows: Float[Array, "K S"]) -> Float[Array, "A S K"]:
+        """`expect` or `predict`, of rows."""
+        actions, stored = _indices(len(self.rewards)), transposed(rows)
+        return lax.map(lambda action: move(stored, action), actions)
+
+    def own_action(self, move: Callable, rows: Float[Array, "K S"], actions: Array) -> Array:
+        """`expect` or `predict`, of rows that each have an action."""
+        stored = transposed(rows)
+
+        def add(action: Array, moved: Array) -> Array:
+            return jnp.where(actions == action, move(stored, action), moved)
+
+        return transposed(lax.fori_loop(0, len(self.rewards), add, jnp.zeros_like(stored)))
 
 
-def of_action(table: Float[Array, "N A K"], actions: Int[Array, " N"]) -> Float[Array, "N K"]:
-    return take(table, (_indices(len(actions)), actions))
+def transposed(table: Float[Array, "I J"]) -> Float[Array, "J I"]:
+    """Really stored so, that its rows can be gathered as vectors."""
+    return lax.optimization_barrier(table.T.reshape(-1)).reshape(table.shape[::-1])
 
 
-def sum_middle(terms: Float[Array, "N K S"]) -> Float[Array, "N S"]:
-    if terms.shape[1] > _FEW:
-        return terms.sum(1)
-    return fold(jnp.add, [terms[:, k] for k in range(terms.shape[1])])
+def sum_of_rows(
+    weights: Float[Array, "#N K #S"], table: Float[Array, "M S"], rows: Int[Array, "N K"]
+) -> Float[Array, "N S"]:
+    """The sum over k of weights[n, k] * table[rows[n, k]]."""
+    if rows.shape[1] > _FEW:
+        return (weights * take(table, rows)).sum(1)
+    terms = [weights[:, k] * take(table, rows[:, k]) for k in range(rows.shape[1])]
+    return lax.optimization_barrier(fold(jnp.add, terms))
 
 
 def _indices(size: int) -> Array:

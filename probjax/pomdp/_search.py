@@ -144,7 +144,7 @@ def _blind(problem: Problem, max_nodes: int, precision: Array) -> Nodes:
     """A node for each action, which repeats it for ever. If there is no room, the best paid."""
     actions = jnp.argsort(-dot(problem.rewards, problem.initial))[:max_nodes].astype(jnp.int32)
     alphas = sum_from_below(
-        lambda values: problem.discount * problem.expect(values, actions),
+        lambda values: problem.discount * problem.own_action(problem.expect, values, actions),
         problem.rewards[actions],
         jnp.array(True),
         problem.discount,

@@ -41,7 +41,8 @@ class Simulator(NamedTuple):
             if successors is None
             else take(successors, (actions, branches, walkers.states))
         )
-        return Walkers(states, self.problem.predict(walkers.beliefs, actions)), branches
+        beliefs = self.problem.own_action(self.problem.predict, walkers.beliefs, actions)
+        return Walkers(states, beliefs), branches
 
     def observe(self, walkers: Walkers, actions: Array, uniforms: Array) -> tuple[Walkers, Array]:
         """The walkers once they have seen their states, and what they saw."""
