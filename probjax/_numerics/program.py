@@ -20,7 +20,7 @@ _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
 
 
 class Program:
-    """The operations of a function of one array and of its closure.
+    """The operations of a function of one pytree of arrays and of its closure.
 
     Equality cannot see into custom derivative rules, so it also covers the `derivative`, if given.
     """
@@ -29,8 +29,8 @@ class Program:
         self._traced, self._key = traced, _describe((traced, derivative), {})
         self._hash = hash(self._key)
 
-    def __call__(self, x: Array, closure: list[Array]) -> list[Array]:
-        return eval_jaxpr(self._traced.jaxpr, self._traced.consts, *closure, x)
+    def __call__(self, x: Any, closure: list[Array]) -> list[Array]:
+        return eval_jaxpr(self._traced.jaxpr, self._traced.consts, *closure, *jax.tree.leaves(x))
 
     def __hash__(self) -> int:
         return self._hash
@@ -40,16 +40,17 @@ class Program:
 
 
 def trace(
-    function: Callable[[Array], Any], x: Array, *, with_derivative: bool = True
+    function: Callable[[Any], Any], x: Any, *, with_derivative: bool = True
 ) -> tuple[Program, list[Array]]:
     """The program and the closure for which `program(x, closure)` is the leaves of function(x)."""
     closed = jax.make_jaxpr(lambda x: function(x))(x)  # JAX has no trace of a new lambda to reuse.
     closure, run = list(closed.consts), functools.partial(eval_jaxpr, closed.jaxpr)
-    traced = jax.make_jaxpr(run)(closure, x)
+    inputs = jax.tree.leaves(x)
+    traced = jax.make_jaxpr(run)(closure, *inputs)
     if not (with_derivative and _has_rules(traced.jaxpr)):
         return Program(traced), closure
     derivative = jax.make_jaxpr(lambda *args: jax.jvp(run, args, jax.tree.map(_tangent, args)))
-    return Program(traced, derivative(closure, x)), closure
+    return Program(traced, derivative(closure, *inputs)), closure
 
 
 def _has_rules(jaxpr: Any) -> bool:
