@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 
 from probjax._core import checks
 from probjax._core.arguments import STANDARD, Argument, Arguments, count, instance_of
-from probjax._core.arrays import as_array, as_data, as_floats, as_indices, is_traced
+from probjax._core.arrays import as_array, as_data, as_floats, as_indices
 from probjax.particle._world import World
 
 
@@ -50,7 +50,7 @@ def _convert_actions(name: str, value: Any) -> Any:
 
 
 def _convert_candidates(name: str, value: Any) -> Any:
-    if isinstance(value, int | np.integer) or (np.ndim(value) == 0 and not is_traced(value)):
+    if as_array(name, value).ndim == 0:
         return np.arange(count(1).convert(name, value).value, dtype=np.int32)
     return _convert_actions(name, value)
 

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from probjax._core.arguments import Arguments
 from probjax._numerics.closures import opened, opening
 from probjax.particle._arguments import CANDIDATES, FUNCTION, HISTORY, HORIZON
-from probjax.particle._world import TIME, World, call, result_like, state_like
+from probjax.particle._world import TIME, World, call, first_like, result_like, state_like
 
 
 def _opened_arguments(arguments: Arguments) -> Arguments:
@@ -25,7 +25,7 @@ def _opened_arguments(arguments: Arguments) -> Arguments:
         return {}  # The kernel refuses these.
     action = _entry_like([given[name] for name in ("actions", "candidates") if name in given])
     if action is not None and "candidates" not in given and len(given["actions"]) == 0:
-        state, moves = result_like("world.initial", world.initial, key), {}
+        state, moves = first_like(world, key), {}
     else:
         state = state_like(world, key, action)
         moves = {"transition": (key, state, action), "transition_log_prob": (state, state, action)}

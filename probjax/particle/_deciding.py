@@ -20,7 +20,7 @@ from probjax.particle._closures import opening_closures
 from probjax.particle._estimates import estimate
 from probjax.particle._forward import Problem, believe
 from probjax.particle._results import Utilities
-from probjax.particle._world import State, World, call, draw_next, particle_keys, scalar
+from probjax.particle._world import State, World, as_float, call, draw_next, particle_keys, scalar
 
 UtilityOf = Literal["state", "step", "future", "trajectory"]
 
@@ -81,7 +81,7 @@ def expected_utility(
     # With a candidate at the end there is always an action, to learn the type of a state from.
     taken = jnp.asarray(actions, dtype).reshape(-1, *candidates.shape[1:])
     taken = jnp.concatenate([taken, candidates[:1]])
-    problem = Problem(world, observations, taken, jnp.asarray(resample_below))
+    problem = Problem(world, observations, taken, resample_below)
     past_key, future_key = jax.random.split(key)
     if utility_of == "trajectory":
         past, weights, sizes = draw_trajectories(past_key, problem, num_particles)
@@ -95,19 +95,11 @@ def expected_utility(
         size, num_islands = belief.effective_sample_size[-1], None
 
     times = len(observations) - 1 + jnp.arange(horizon, dtype=jnp.int32)
-    plan = _Plan(world, utility, utility_of, policy, jnp.asarray(discount), times)
+    plan = _Plan(world, utility, utility_of, policy, as_float(jnp.asarray(discount)), times)
     # Every candidate meets the same random numbers, which sharpens their differences.
     keys = particle_keys(future_key, len(weights))
     outcomes = jax.checkpoint(lambda action: jax.vmap(plan.run, (0, 1, None))(keys, past, action))
-    values = lax.map(outcomes, candidates)
-    mean, _, error, _ = estimate(values.T, weights, num_islands)
-    raise_unless(
-        ~jnp.isnan(mean).any(), "the utility of candidates[{}] is NaN", jnp.isnan(mean).argmax()
-    )
-    gap_error = estimate((values[mean.argmax()] - values).T, weights, num_islands).standard_error
-    # What is infinite for one particle is so for certain.
-    error, gap_error = (jnp.where(jnp.isinf(mean) | jnp.isnan(x), 0, x) for x in (error, gap_error))
-    return Utilities(mean, error, gap_error, size)
+    return Utilities(*_compare(lax.map(outcomes, candidates), weights, num_islands), size)
 
 
 @opening_closures
@@ -139,6 +131,22 @@ def best_action(
     return jnp.asarray(candidates)[utilities.mean.argmax()]
 
 
+def _compare(
+    values: Float[Array, "A N"], weights: Float[Array, " N"], num_islands: int | None
+) -> tuple[Float[Array, " A"], Float[Array, " A"], Float[Array, " A"]]:
+    """The means, their standard errors, and those of their distances from the largest."""
+    # One infinite value settles a mean, and is kept out of the derivatives of the others.
+    is_finite = jnp.isfinite(values)
+    extremes = lax.stop_gradient(jnp.where(is_finite | (weights == 0), 0, values).sum(1))
+    is_nan = jnp.isnan(extremes)
+    raise_unless(~is_nan.any(), "the utility of candidates[{}] is NaN", is_nan.argmax())
+    values, is_settled = jnp.where(is_finite, values, 0), extremes != 0
+    mean, _, error, _ = estimate(values.T, weights, num_islands)
+    mean = jnp.where(is_settled, extremes, mean)
+    gap_error = estimate((values[mean.argmax()] - values).T, weights, num_islands).standard_error
+    return mean, jnp.where(is_settled, 0, error), jnp.where(is_settled, 0, gap_error)
+
+
 class _Plan(NamedTuple):
     """What happens after the first action, and what it is worth. The actions fall at `times`."""
 
@@ -162,10 +170,12 @@ class _Plan(NamedTuple):
             if not is_sum:
                 return (following, total, factor), following
             inputs = (following,) if self.utility_of == "state" else (state, action, following)
-            gain = scalar("utility", self.utility, time, *inputs).astype(factor.dtype)
-            # A step that is discounted to nothing may be infinitely bad.
-            gain = jnp.where((factor == 0) & jnp.isinf(gain), 0, gain)
-            return (following, accumulate(total, factor * gain), factor * self.discount), None
+            gain = scalar("utility", self.utility, time, *inputs)
+            return (
+                following,
+                accumulate(total, _scaled(factor, gain)),
+                factor * self.discount,
+            ), None
 
         zero = jnp.zeros_like(self.discount)
         start = entry(past, len(jax.tree.leaves(past)[0]) - 1), (zero, zero), zero + 1
@@ -191,3 +201,9 @@ class _Plan(NamedTuple):
             return action.astype(first_action.dtype)
 
         return lax.cond(time > self.times[0], follow_policy, lambda: first_action), move_key
+
+
+def _scaled(factor: Array, gain: Array) -> Array:
+    """factor * gain, with no NaN in the value or the derivative where the gain is infinite."""
+    is_infinite = jnp.isinf(gain)
+    return jnp.where(is_infinite & (factor > 0), gain, factor * jnp.where(is_infinite, 0, gain))

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from probjax._core.arrays import default_float
 from probjax._core.batching import update_if
 from probjax._core.kernel import raise_unless
 from probjax._numerics.scan import entry
-from probjax.particle._estimates import Estimate, Families, effective_size, estimate, warn_if_few
+from probjax.particle._estimates import Estimate, effective_size, estimate, warn_if_few
+from probjax.particle._families import Families
 from probjax.particle._resampling import offspring_ends, parents
 from probjax.particle._scoring import filled, refuse_partial_gaps, score
 from probjax.particle._world import (
@@ -20,8 +22,8 @@ from probjax.particle._world import (
     call,
     draw_first,
     draw_next,
+    first_like,
     particle_keys,
-    result_like,
     state_like,
 )
 
@@ -32,7 +34,7 @@ class Problem(NamedTuple):
     world: World
     observations: Array
     actions: Array | None
-    resample_below: Float[Array, ""]
+    resample_below: float
 
     def action(self, time: Array) -> Array | None:
         return None if self.actions is None else entry(self.actions, time)
@@ -73,8 +75,8 @@ def believe(key: PRNGKeyArray, problem: Problem, num_particles: int, statistic: 
     refuse_partial_gaps(problem.world, problem.observations, entry(cloud.particles, 0))
     refuse_unless_finite(terms)
     warn_if_few(jnp.minimum(sizes, estimates.support))
-    families = cloud.families.resampled(offspring_ends(cloud.weights, jnp.uint32(2**31)))
-    return Belief(cloud, estimates, sizes, terms.sum(), jnp.sqrt(families.variance(num_particles)))
+    _, variance = cloud.families.resampled(offspring_ends(cloud.weights, jnp.uint32(2**31)))
+    return Belief(cloud, estimates, sizes, terms.sum(), jnp.sqrt(variance))
 
 
 def run_forward(
@@ -152,13 +154,13 @@ def refuse_unless_finite(terms: Float[Array, " T"]) -> None:
 
 
 def _first_cloud(key: PRNGKeyArray, problem: Problem, number: int) -> Cloud:
-    world, dtype = problem.world, problem.resample_below.dtype
+    world, dtype = problem.world, default_float()
     if problem.actions is not None and len(problem.actions) == 0:
-        like = result_like("world.initial", world.initial, key)
+        like = first_like(world, key)
     else:
         like = state_like(world, key, problem.action(jnp.int32(0)))
     particles = jax.vmap(lambda key: draw_first(world, key, like))(particle_keys(key, number))
-    families = Families.even(number, jnp.zeros((), dtype))
+    families = Families.even(number, dtype)
     return Cloud(particles, jnp.zeros(number, dtype), jnp.array(number, dtype), families)
 
 
@@ -169,7 +171,7 @@ def _resample(cloud: Cloud, offset: Array) -> tuple[Cloud, Int[Array, " N"]]:
     # 2021). Without it, gradients would not converge as the particles grow in number.
     inherited = only_derivative(take(cloud.log_weights - jnp.log(cloud.total), chosen))
     total = jnp.full_like(cloud.total, len(chosen))
-    families = cloud.families.resampled(ends)
+    families, _ = cloud.families.resampled(ends)
     return Cloud(take(cloud.particles, chosen), inherited, total, families), chosen
 
 

@@ -44,7 +44,7 @@ def filter(
     >>> [round(mean) for mean in track.means.tolist()]
     [1, 2]
     """
-    problem = Problem(world, observations, actions, jnp.asarray(resample_below))
+    problem = Problem(world, observations, actions, resample_below)
     cloud, estimates, sizes, *evidence = believe(
         jax.random.split(key)[0], problem, num_particles, statistic
     )
@@ -69,7 +69,7 @@ def log_likelihood(
     >>> round(jnp.exp(log_likelihood(jax.random.key(0), world, [1, 1, 0])).item() * 8)
     1
     """
-    problem = Problem(world, observations, actions, jnp.asarray(resample_below))
+    problem = Problem(world, observations, actions, resample_below)
     return believe(jax.random.split(key)[0], problem, num_particles, None).log_likelihood
 
 
@@ -92,7 +92,7 @@ def next_state_posterior(
     >>> round(next_state_posterior(jax.random.key(0), world, [2.0], [10.0]).mean.item())
     11
     """
-    problem = Problem(world, observations, actions, jnp.asarray(resample_below))
+    problem = Problem(world, observations, actions, resample_below)
     (past_key, move_key), now = jax.random.split(key), jnp.int32(len(observations) - 1)
     cloud, _, sizes, *evidence = believe(past_key, problem, num_particles, None)
     particles, weights = (
@@ -126,7 +126,7 @@ def smooth(
     >>> [round(mean) for mean in smooth(jax.random.key(0), world, [1.0, 2.0]).means.tolist()]
     [1, 1]
     """
-    problem = Problem(world, observations, actions, jnp.asarray(resample_below))
+    problem = Problem(world, observations, actions, resample_below)
     filter_key, island_key = jax.random.split(key)
     # One large population estimates the likelihood far better than the islands do.
     belief = believe(filter_key, problem, num_particles, None)
@@ -135,7 +135,8 @@ def smooth(
     def estimate_at(inputs: Any) -> Estimate:
         return estimate(measure(statistic, *inputs), weights, NUM_ISLANDS)
 
-    moments = lax.map(estimate_at, (states, jnp.arange(len(sizes), dtype=jnp.int32)))[:3]
+    times = jnp.arange(len(sizes), dtype=jnp.int32)
+    means, variances, errors, _ = lax.map(estimate_at, (states, times))
     paths = jax.tree.map(lambda x: x.swapaxes(0, 1), states)
     evidence = belief.log_likelihood, belief.log_likelihood_error
-    return Smoothed(*moments, sizes, paths, weights, *evidence)
+    return Smoothed(means, variances, errors, sizes, paths, weights, *evidence)

@@ -69,16 +69,20 @@ def result_like(name: str, function: Any, *inputs: Any) -> Any:
     return jax.eval_shape(lambda time, xs: call(name, function, time, *xs), TIME, inputs)
 
 
+def first_like(world: World, key: PRNGKeyArray) -> State:
+    return jax.tree.map(_holding, result_like("world.initial", world.initial, key))
+
+
 def state_like(world: World, key: PRNGKeyArray, action: Any) -> State:
     """The shapes of a state, in types that hold both a first state and a later one."""
-    first = result_like("world.initial", world.initial, key)
+    first = first_like(world, key)
     later = result_like("world.transition", world.transition, key, first, action)
     if _shapes(later) != _shapes(first):
         raise ValueError(
             f"the result of world.transition has shape {_shapes(later)}, but must have shape "
             f"{_shapes(first)}, like that of world.initial"
         )
-    return jax.tree.map(lambda a, b: ShapeDtypeStruct(a.shape, jnp.result_type(a, b)), first, later)
+    return jax.tree.map(_holding, first, later)
 
 
 def draw_first(world: World, key: PRNGKeyArray, like: State) -> State:
@@ -101,7 +105,7 @@ def scalar(name: str, function: Any, time: Array, *inputs: Any) -> Array:
 
 
 def as_float(array: Array) -> Array:
-    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(default_float())
+    return array.astype(default_float())
 
 
 def particle_keys(key: PRNGKeyArray, number: int) -> PRNGKeyArray:
@@ -112,6 +116,13 @@ def particle_keys(key: PRNGKeyArray, number: int) -> PRNGKeyArray:
     high, low = jax.random.key_data(key)
     words = jnp.full(number, high), low + jnp.arange(number, dtype=low.dtype)
     return jax.random.wrap_key_data(jnp.stack(words, -1), impl="threefry2x32")
+
+
+def _holding(*arrays: Any) -> ShapeDtypeStruct:
+    """All floats take the default type, whichever the functions return."""
+    dtype = jnp.result_type(*arrays)
+    is_float = jnp.issubdtype(dtype, jnp.floating)
+    return ShapeDtypeStruct(arrays[0].shape, default_float() if is_float else dtype)
 
 
 def _one(result: Any) -> Any:
