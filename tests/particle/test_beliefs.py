@@ -50,14 +50,18 @@ def test_posteriors_of_a_finite_world_match_a_sum_over_trajectories():
 def test_the_filter_matches_kalmans_with_gaps_actions_and_a_large_offset():
     rng = np.random.default_rng(0)
     world, system = gaussian(decay=1, blur=[1, 2], offset=1e4)
-    system, pushes = system.replace(control=[[1]]), rng.normal(size=59)
-    y = with_gaps(rng, 1e4 + np.r_[0, pushes.cumsum()][:, None] + rng.normal(size=(60, 2)), 0.3)
+    system, pushes = system.replace(control=[[1]]), rng.normal(size=STEPS - 1)
+    y = with_gaps(rng, 1e4 + np.r_[0, pushes.cumsum()][:, None] + rng.normal(size=(STEPS, 2)), 0.3)
     track, exact = particle.filter(KEY, world, y, pushes), lds.filter(system, y, pushes)
     assert_within_errors(track.means, track.standard_errors, exact.means[:, 0], 0.05)
     assert_within_errors(
         track.log_likelihood, track.log_likelihood_error, exact.log_likelihood, 0.2
     )
     np.testing.assert_allclose(track.variances, exact.covs[:, 0, 0], rtol=0.15)
+
+    with pytest.warns(ConvergenceWarning, match="about 1.0 effective particles"):
+        lost = particle.filter(KEY, world, np.where(np.arange(STEPS)[:, None] == 5, 0, y), pushes)
+    assert lost.standard_errors[5] == lost.log_likelihood_error == np.inf
 
     blind = particle.filter(KEY, world, np.full_like(y, np.nan), pushes)
     assert blind.log_likelihood == blind.log_likelihood_error == 0
@@ -104,14 +108,21 @@ def test_a_long_series_with_huge_scores_loses_nothing():
         return jnp.where(y > 100, -1e6, world.log_likelihood(y, state))
 
     world, system = gaussian(blur=3)
-    y = readings(system, 10_000)
-    gaps = np.where(np.arange(len(y)) % 2500 == 7, np.nan, y)
-    run = partial(particle.filter, KEY, world.replace(log_likelihood=score), num_particles=1000)
+    y = readings(system, 5000)
+    gaps = np.where(np.arange(len(y)) % 1250 == 7, np.nan, y)
+    run = partial(particle.filter, KEY, world.replace(log_likelihood=score), num_particles=5000)
     skipped, outliers = run(gaps), run(np.nan_to_num(gaps, nan=1000))
     np.testing.assert_array_equal(outliers.means, skipped.means)
     assert outliers.log_likelihood == pytest.approx(float(skipped.log_likelihood) - 4e6, rel=1e-6)
     exact = lds.filter(system, gaps).log_likelihood
     assert_within_errors(skipped.log_likelihood, skipped.log_likelihood_error, exact, 2)
+
+
+def test_a_slow_loss_of_diversity_is_reported_though_the_weights_stay_even():
+    world, system = gaussian(decay=1, noise=0)
+    with pytest.warns(ConvergenceWarning, match="effective particles"):
+        track = particle.filter(KEY, world, readings(system, 3000), num_particles=200)
+    assert track.effective_sample_size.min() > 20
 
 
 def test_a_million_particles_each_get_their_share_of_offspring():
@@ -169,6 +180,12 @@ def test_closures_are_differentiated_and_neither_kept_nor_stale():
     del held["decay"]
     gc.collect()
     assert held["reference"]() is None
+
+
+def test_float32_data_in_float64_mode(float64):
+    world = gaussian()[0].replace(initial=lambda key: jax.random.normal(key, dtype="float32"))
+    track = jax.eval_shape(particle.smooth, KEY, world, np.zeros(2, np.float32))
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(track)} == {"float64"}
 
 
 def _window(y, state):

@@ -65,15 +65,20 @@ def test_standard_errors_include_the_error_of_the_past():
         assert np.sqrt(np.mean(errors**2) / np.mean(stated**2)) == pytest.approx(1, abs=0.2)
 
 
-def test_the_gradient_converges_to_the_exact_one():
+def test_the_gradient_converges_to_the_exact_one_beside_a_forbidden_action():
     y = readings(gaussian()[1], STEPS)
 
-    def estimated(t):
-        options = {"candidates": jnp.stack([t + 0.5]), "num_particles": 100_000}
-        return particle.expected_utility(KEY, varied(t)[0], cost, y, 0 * y[1:], **options).mean[0]
+    def utility(state, action, following):
+        return jnp.where(action < 0, -jnp.inf, cost(following))
+
+    def estimated(t, key):
+        options = {"candidates": [t + 0.5, -1], "utility_of": "step", "num_particles": 20_000}
+        got = particle.expected_utility(key, varied(t)[0], utility, y, 0 * y[1:], **options)
+        return got.mean.max()
 
     exact = differences(lambda t: exact_utilities(varied(t)[1], y, t + 0.5).sum(), 0.01)[0]
-    np.testing.assert_allclose(jax.jit(jax.grad(estimated))(0.0), exact, rtol=0.03)
+    got = jax.lax.map(lambda key: jax.grad(estimated)(0.0, key), jax.random.split(KEY, 50))
+    assert_within_errors(got.mean(), got.std() / 7, exact, 0.005)
 
 
 def test_a_policy_acts_on_later_observations():
