@@ -14,11 +14,12 @@ def main():
     # These pin OpenBLAS to older kernels and would slow the peers. NumPy reads them on import.
     for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(variable, None)
-    from benchmarks import gmm, harness, hmm, lds, mdp
+    from benchmarks import decision, gmm, harness, hmm, lds, lqg, mdp, particle
 
     workloads = {
         name: build
-        for name, build in (gmm.WORKLOADS | hmm.WORKLOADS | lds.WORKLOADS | mdp.WORKLOADS).items()
+        for module in (gmm, hmm, lds, particle, mdp, decision, lqg)
+        for name, build in module.WORKLOADS.items()
         if all(word in name for word in options.words)
     }
     if not workloads:

@@ -1,6 +1,6 @@
 """From belief to decision in JAX."""
 
-from probjax import decision, gmm, hmm, lds, lqg, mdp, nonlinear, pomdp, problems
+from probjax import decision, gmm, hmm, lds, lqg, mdp, nonlinear, particle, pomdp, problems
 from probjax._core.kernel import ConvergenceWarning
 from probjax._core.sequences import pad
 from probjax._numerics.em import Fit
@@ -19,6 +19,7 @@ __all__ = [
     "mdp",
     "nonlinear",
     "pad",
+    "particle",
     "pomdp",
     "problems",
 ]

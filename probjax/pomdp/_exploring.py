@@ -1,43 +1,76 @@
 """The beliefs at which the solver improves its policy: those along simulated paths."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Int, PRNGKeyArray
+from jax.scipy.special import entr
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from probjax._core.batching import select
+from probjax._numerics.linalg import dot
 from probjax.mdp._dynamics import take
 from probjax.pomdp._blocks import best_among, written
 from probjax.pomdp._growing import Nodes
+from probjax.pomdp._informed import QValues
 from probjax.pomdp._problem import Problem
-from probjax.pomdp._walking import Simulator
+from probjax.pomdp._walking import Simulator, Walkers
 
 NUM_PATHS = 16
 STRETCH = 32
 MAX_DEPTH = 16 * STRETCH
 
-# A path follows one guide, and later another: the policy so far; what suits the true state; the
-# way to a rare observation, which may be the one that tells; chance.
+# A path follows one guide, and from a random step on another: the policy so far; what suits the
+# true state; the way to a rare observation, which may be the one that tells; chance. Now and then
+# it slips, by chance or to take the action that tells most.
 _POLICY, _INFORMED, _SEEKING, _RANDOM = range(4)
+_NUM_SEEKERS = 4
 _PLANS = np.array(
-    [(_SEEKING, _INFORMED)] * 4
-    + [(_POLICY, _POLICY)] * 4
-    + [(_INFORMED, _POLICY), (_INFORMED, _INFORMED), (_RANDOM, _POLICY), (_RANDOM, _INFORMED)] * 2,
+    [(_SEEKING, _INFORMED)] * _NUM_SEEKERS
+    + [(_POLICY, _POLICY)] * 3
+    + [(_POLICY, _INFORMED), (_INFORMED, _POLICY)] * 3
+    + [(_RANDOM, _POLICY), (_RANDOM, _INFORMED), (_INFORMED, _INFORMED)],
     np.int32,
 )
-_NUM_SEEKERS = 4
 _SLIPS = np.array([0, 0.05, 0.2])
+_CURIOSITIES = np.array([0, 0.2, 0.5])
 _IMPATIENCE = 0.95
+
+
+class Explorer(NamedTuple):
+    """What guides the paths throughout a solve.
+
+    Attributes:
+        informed: the action that suits each state.
+        noise: the entropy of the observation, given the action and the state.
+    """
+
+    simulator: Simulator
+    informed: Int[Array, " S"]
+    noise: Float[Array, "A S"]
+    absorbing: Bool[Array, " S"]
+
+    @classmethod
+    def of(cls, problem: Problem, q_values: QValues) -> "Explorer":
+        states = jnp.arange(len(problem.initial))
+        places = states[:, None] if problem.successors is None else problem.successors
+        absorbing = ~((problem.probs > 0) & (places != states)).any((0, 1))
+        noise = entr(problem.emissions).sum(1)
+        return cls(Simulator.of(problem), q_values.argmax(0).astype(jnp.int32), noise, absorbing)
+
+    def most_telling(self, beliefs: Float[Array, "P S"], otherwise: Int[Array, " P"]) -> Array:
+        """The action whose observation says most about the state, if that is not `otherwise`."""
+        chances = dot(self.simulator.problem.emissions, beliefs.T)
+        told = entr(chances).sum(1) - dot(self.noise, beliefs.T)
+        is_better = told.max(0) > told[otherwise, jnp.arange(len(beliefs))] + 0.01
+        return jnp.where(is_better, told.argmax(0), otherwise).astype(jnp.int32)
 
 
 def explore(
     key: PRNGKeyArray,
-    simulator: Simulator,
+    explorer: Explorer,
     nodes: Nodes,
-    informed_actions: Int[Array, " S"],
     sightings: Float[Array, " O"],
     depth: Array,
     stop: Array,
@@ -49,39 +82,58 @@ def explore(
     The same key gives the same paths, as far as the policy is the same. If `looks_first`, a few
     paths observe the initial state, as the agent in a `World` does.
     """
-    problem, paths = simulator.problem, jnp.arange(NUM_PATHS)
+    simulator, problem, paths = explorer.simulator, explorer.simulator.problem, np.arange(NUM_PATHS)
     dtype, num_actions = problem.initial.dtype, len(problem.rewards)
-    uniforms = jax.random.uniform(key, (MAX_DEPTH + 2, 4, NUM_PATHS), dtype)
-    (start, look, slip, turn), wish = uniforms[-1], uniforms[-2, 0, :_NUM_SEEKERS]
-    slips = jnp.asarray(_SLIPS, dtype)[(slip * len(_SLIPS)).astype(jnp.int32)]
+    uniforms = jax.random.uniform(key, (MAX_DEPTH + 1, 6, NUM_PATHS), dtype)
+    start, look, slip, curiosity, haste, wish = uniforms[-1]
+    slips, curiosities = _among(_SLIPS, slip), _among(_CURIOSITIES, curiosity)
+    turn_rates = (0.5 * depth) ** -haste / 2
     rarities = jnp.cumsum((1 + sightings - sightings.min()) ** -2)
-    targets = (rarities <= wish[:, None] * rarities[-1]).argmin(1).astype(jnp.int32)
-    routes = _routes(problem, targets, depth)
-    seekers = jnp.minimum(paths, _NUM_SEEKERS - 1)
+    targets = (rarities <= wish[:_NUM_SEEKERS, None] * rarities[-1]).argmin(1).astype(jnp.int32)
+    routes, seekers = _routes(problem, targets, depth), np.minimum(paths, _NUM_SEEKERS - 1)
 
     def step(t: Array, state: Any) -> Any:
-        walkers, has_found, trail, counts = state
-        slip, choice, move, look = uniforms[t]
-        sought = take(routes, (walkers.states, seekers))
-        random = (choice * num_actions).astype(jnp.int32)
-        greedy = nodes.controller.actions[
-            best_among(nodes.alphas, nodes.controller.count, walkers.beliefs)[1]
-        ]
-        options = jnp.stack([greedy, informed_actions[walkers.states], sought, random])
-        turned = jnp.where(paths < _NUM_SEEKERS, has_found | (sought < 0), t >= 0.75 * turn * depth)
+        (states, beliefs), turned, trail, counts = state
+        slip, choice, move, look, turn, start = uniforms[t]
+        trail = written(trail, beliefs[None], t % STRETCH)
+        best = best_among(nodes.alphas, nodes.controller.count, beliefs)[1]
+        sought, random = take(routes, (states, seekers)), (choice * num_actions).astype(jnp.int32)
+        options = [nodes.controller.actions[best], explorer.informed[states], sought, random]
+        turned |= jnp.where(paths < _NUM_SEEKERS, sought < 0, turn < turn_rates)
         guides = jnp.where(slip < slips, _RANDOM, jnp.where(turned, _PLANS[:, 1], _PLANS[:, 0]))
-        actions = options[guides, paths]
-        trail = written(trail, walkers.beliefs[None], t % STRETCH)
-        walkers, seen = simulator.observe(simulator.move(walkers, actions, move)[0], actions, look)
-        return walkers, has_found | (seen == targets[seekers]), trail, counts.at[seen].add(1)
+        actions = jnp.stack(options)[guides, paths]
+        actions = jnp.where(
+            1 - slip < curiosities, explorer.most_telling(beliefs, actions), actions
+        )
+
+        # A path that has nothing left to learn or do starts again.
+        is_over = explorer.absorbing[states] & (take(beliefs, (paths, states)) > 0.999)
+        moved = simulator.move(Walkers(states, beliefs), actions, move)[0]
+        walkers, seen = simulator.observe(moved, actions, look)
+        turned = (turned | ((paths < _NUM_SEEKERS) & (seen == targets[seekers]))) & ~is_over
+        return (
+            _where(is_over, simulator.start(start), walkers),
+            turned,
+            trail,
+            counts.at[seen].add(1),
+        )
 
     walkers = simulator.start(start)
     if looks_first:
-        looked = simulator.observe(walkers, jnp.zeros(NUM_PATHS, jnp.int32), look)[0].beliefs
-        walkers = walkers._replace(beliefs=select(paths[:, None] % 4 == 3, looked, walkers.beliefs))
+        looked = simulator.observe(walkers, jnp.zeros(NUM_PATHS, jnp.int32), look)[0]
+        walkers = _where(paths % 4 == 3, looked, walkers)
     trail = jnp.zeros((STRETCH, *walkers.beliefs.shape), dtype)
     state = walkers, jnp.zeros(NUM_PATHS, bool), trail, jnp.zeros_like(sightings)
     return lax.fori_loop(jnp.int32(0), stop, step, state)[2:]
+
+
+def _among(choices: np.ndarray, uniforms: Array) -> Array:
+    return jnp.asarray(choices, uniforms.dtype)[(uniforms * len(choices)).astype(jnp.int32)]
+
+
+def _where(flags: Any, chosen: Walkers, otherwise: Walkers) -> Walkers:
+    states = jnp.where(flags, chosen.states, otherwise.states)
+    return Walkers(states, jnp.where(flags[:, None], chosen.beliefs, otherwise.beliefs))
 
 
 def _routes(problem: Problem, targets: Int[Array, " K"], depth: Array) -> Int[Array, "S K"]:

@@ -64,6 +64,15 @@ def merge(
     )[:2]
 
 
+def merging_work(problem: Problem, count: Array) -> Array:
+    """About how many multiplications, in large matrix products, take as long as a merge."""
+    _, num_signs, num_states = problem.emissions.shape
+    per_entry = num_signs + (
+        num_states / 8 if problem.successors is None else problem.probs.shape[1]
+    )
+    return 70 * (per_entry + 12) * num_states / (1 - problem.discount) * count
+
+
 def _select(
     problem: Problem, nodes: Nodes, starts: Table, max_nodes: int, cautious: Array
 ) -> _Selection:

@@ -28,7 +28,7 @@ def solve(
     model: POMDP,
     *,
     max_alphas: int = 512,
-    tol: float | Array = 0.01,
+    tol: float | Array = 0.02,
     max_iters: int = 500,
     progress: bool = False,
 ) -> Solution:

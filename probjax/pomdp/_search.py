@@ -12,23 +12,22 @@ from probjax._core.progress import ProgressBar
 from probjax._numerics.linalg import dot
 from probjax.pomdp._blocks import whole_blocks
 from probjax.pomdp._controller import ROUNDINGS, Controller, evaluate, sum_from_below
-from probjax.pomdp._exploring import MAX_DEPTH, NUM_PATHS, STRETCH, explore
+from probjax.pomdp._exploring import MAX_DEPTH, NUM_PATHS, STRETCH, Explorer, explore
 from probjax.pomdp._growing import Nodes, grow
 from probjax.pomdp._informed import QValues, informed_values, upper_bound
-from probjax.pomdp._merging import merge
+from probjax.pomdp._merging import merge, merging_work
 from probjax.pomdp._problem import Problem
-from probjax.pomdp._walking import Simulator
 
 # As shares of the gap between the bounds: the precision of each evaluation, and the loss that
 # makes a merge be tried again.
 _PRECISION = 2e-5
 _MAX_LOSS = 1e-3
 # The search gives up after so many idle rounds or, if they are dear, so many multiplications.
-_MAX_IDLE_ROUNDS = 30
-_MIN_IDLE_ROUNDS = 3
-_IDLE_WORK = 1e10
-# Paths get longer while rounds are idle, until what lies beyond them is discounted by this.
-_NEGLIGIBLE = 1e-2
+_IDLE_ROUNDS = 30
+_IDLE_WORK = 2e10
+# Paths get longer while rounds are idle. What lies beyond them is discounted by at least the first
+# of these before the search gives up, and by the second before they start again from the shortest.
+_SLIGHT, _NEGLIGIBLE = 0.1, 1e-3
 
 
 class Settings(NamedTuple):
@@ -62,8 +61,7 @@ class _Idling(NamedTuple):
     work: Array
 
     def is_over(self) -> Array:
-        is_dear = (self.rounds >= _MIN_IDLE_ROUNDS) & (self.work >= _IDLE_WORK)
-        return is_dear | (self.rounds >= _MAX_IDLE_ROUNDS)
+        return (self.work >= _IDLE_WORK) | (self.rounds >= _IDLE_ROUNDS)
 
 
 class _State(NamedTuple):
@@ -77,8 +75,8 @@ class _State(NamedTuple):
 
 
 def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Settings) -> Found:
-    informed, simulator = informed_values(problem), Simulator.of(problem)
-    upper, guide = upper_bound(problem, informed), informed.argmax(0).astype(jnp.int32)
+    informed = informed_values(problem)
+    upper, explorer = upper_bound(problem, informed), Explorer.of(problem, informed)
     eps, discount = jnp.finfo(upper.dtype).eps, problem.discount
     size = whole_blocks(settings.max_alphas)
     bar = ProgressBar("solve", settings.max_iters) if settings.progress else None
@@ -89,9 +87,8 @@ def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Sett
         precision = _PRECISION * (upper - state.lower) + rounding
         trail, seen = explore(
             jax.random.fold_in(key, number),
-            simulator,
+            explorer,
             state.nodes,
-            guide,
             sightings,
             depth,
             stop,
@@ -99,6 +96,7 @@ def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Sett
         )
         roomy = state.nodes.resized(size + NUM_PATHS * STRETCH)
         grown, work = grow(problem, roomy, trail, precision * (1 - discount))
+        work += merging_work(problem, grown.controller.count)
         max_loss = _MAX_LOSS * (upper - state.lower) + rounding / (1 - discount)
         nodes, value = merge(problem, grown, settings.max_alphas, precision, max_loss)
         best, lower = select(value > state.lower, (nodes, value), (state.best, state.lower))
@@ -117,7 +115,8 @@ def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Sett
             _Descent(number + 1, next_depth, next_depth, sightings + seen),
             state.descent._replace(stop=stop - STRETCH),
         )
-        converged = ((is_back & idling.is_over()) | (gap <= noise)) & (tol != 0)
+        is_deep = (discount**depth <= _SLIGHT) | (depth == MAX_DEPTH)
+        converged = ((is_back & is_deep & idling.is_over()) | (gap <= noise)) & (tol != 0)
         if bar:
             bar.tick()
         return _State(nodes, best, lower, descent, idling, state.num_iters + 1, converged)

@@ -20,17 +20,20 @@ class Simulator(NamedTuple):
     """A problem with the `thresholds` of its distributions."""
 
     problem: Problem
+    starts: Float[Array, " S"]
     moves: Float[Array, "A S B"]
     signs: Float[Array, "A S O"]
 
     @classmethod
     def of(cls, problem: Problem) -> "Simulator":
-        return cls(problem, thresholds(problem.probs.mT), thresholds(problem.emissions.mT))
+        return cls(
+            problem, *map(thresholds, (problem.initial, problem.probs.mT, problem.emissions.mT))
+        )
 
     def start(self, uniforms: Float[Array, " N"]) -> Walkers:
         initial = self.problem.initial
         beliefs = jnp.broadcast_to(initial, (len(uniforms), len(initial)))
-        return Walkers(pick(thresholds(initial), uniforms[:, None]), beliefs)
+        return Walkers(pick(self.starts, uniforms[:, None]), beliefs)
 
     def move(self, walkers: Walkers, actions: Array, uniforms: Array) -> tuple[Walkers, Array]:
         """The walkers after their actions, and the place of each new state among the successors."""
