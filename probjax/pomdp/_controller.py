@@ -100,27 +100,30 @@ class Sweeps(NamedTuple):
         def visit(group: Array, table: Table) -> Table:
             action, members = self.actions[group], self.members[group]
             leaving = transposed(mass.at[members].get(mode="fill", fill_value=0))
-            moved = transposed(problem.discount * problem.predict(leaving, action))
+            moved = problem.discount * problem.predict(leaving, action)
             return _deliver(table, moved, problem.emissions[action], self.edges[members])
 
         return lax.fori_loop(0, self.count, visit, jnp.zeros_like(mass))
 
 
 def _deliver(
-    table: Table, moved: Table, emissions: Float[Array, "O S"], edges: Int[Array, "GROUP O"]
+    table: Table,
+    columns: Float[Array, "S GROUP"],
+    emissions: Float[Array, "O S"],
+    edges: Int[Array, "GROUP O"],
 ) -> Table:
     """Add each node's mass, split by observation, to the rows that its edges name."""
-    size = max(_ENTRIES_AT_ONCE // moved.shape[1], _GROUP)
+    moved, size = transposed(columns), max(_ENTRIES_AT_ONCE // len(columns), _GROUP)
     if edges.size <= size:
         arrivals = (moved[:, None] * emissions).reshape(edges.size, -1)
         return table.at[edges.ravel()].add(arrivals, **IN_BOUNDS)
 
     # In a large model, most edges carry nothing.
-    places, count = places_of(dot(jnp.abs(moved), emissions.T).ravel() > 0)[::2]
+    places, count = places_of(dot(emissions, jnp.abs(columns)).ravel() > 0)[::2]
 
     def visit(start: Array, table: Table) -> Table:
         ranks = start + jnp.arange(size, dtype=jnp.int32)
-        nodes, signs = jnp.divmod(places[ranks], len(emissions))
+        signs, nodes = jnp.divmod(places[ranks], _GROUP)
         targets = jnp.where(ranks < count, edges[nodes, signs], len(table))
         return table.at[targets].add(take(moved, nodes) * take(emissions, signs), mode="drop")
 

@@ -18,6 +18,8 @@ from probjax.pomdp._witness import find_witness
 
 # What pruning may cost before the result is not called exact, in eps of the largest value.
 _MAX_LOSS = 1000
+# While few vectors are kept, the linear programs use only so many columns.
+_NARROW = 256
 
 
 class _Vectors(NamedTuple):
@@ -39,14 +41,14 @@ class _Vectors(NamedTuple):
         return jnp.where(in_use, dot(belief, self.values), -jnp.inf).argmax().astype(jnp.int32)
 
 
-def solve_exactly(problem: Problem, horizon: int, max_alphas: int) -> FiniteSolution:
+def solve_exactly(problem: Problem, horizon: int, tol: Array, max_alphas: int) -> FiniteSolution:
     size = _most_needed(problem, horizon, max_alphas)
     plan = member_by_member(functools.partial(_plan, horizon=horizon, size=size))
-    plans, counts, losses = plan(lax.stop_gradient(problem))
+    plans, counts, losses = plan(*lax.stop_gradient((problem, tol)))
     raise_unless(
         losses[-1] < jnp.inf,
-        f"a horizon of {{}} needs more than max_alphas = {max_alphas} vectors: shorten the horizon, "
-        "raise max_alphas, or use solve",
+        f"a horizon of {{}} needs more than max_alphas = {max_alphas} vectors: shorten it, "
+        "allow a loss with tol, raise max_alphas, or use solve",
         1 + (losses < jnp.inf).sum(),
     )
     alphas = _values(problem, plans)
@@ -54,7 +56,7 @@ def solve_exactly(problem: Problem, horizon: int, max_alphas: int) -> FiniteSolu
     values, eps = dot(alphas[-1], problem.initial), jnp.finfo(alphas.dtype).eps
     best = values.argmax()
     rounding = ROUNDINGS * eps * horizon * dot(sizes[-1, best], lax.stop_gradient(problem.initial))
-    is_exact = losses[-1] <= _MAX_LOSS * eps * horizon * sizes.max()
+    is_exact = losses[-1] <= tol + _MAX_LOSS * eps * horizon * sizes.max()
     warn_unless(is_exact, "pruning lost up to {:.3g} to rounding: turn on float64", losses[-1])
     bounds = values[best] - rounding, values[best] + rounding + losses[-1]
     report = counts[-1], jnp.int32(horizon), is_exact
@@ -79,13 +81,14 @@ def _values(problem: Problem, plans: Int[Array, "T N 1+O"]) -> Float[Array, "T N
     return lax.scan(step, nothing, plans)[1]
 
 
-def _plan(problem: Problem, horizon: int, size: int) -> tuple[Array, Array, Array]:
+def _plan(problem: Problem, tol: Array, horizon: int, size: int) -> tuple[Array, Array, Array]:
     """The plans, their number and the loss so far, with 1 step to go, then 2, and so on."""
     num_actions, num_signs, num_states = problem.emissions.shape
     dtype, places = problem.initial.dtype, jnp.arange(size, dtype=jnp.int32)
     plans = jnp.zeros((size, 1 + num_signs), jnp.int32)
     zero = _Vectors(jnp.zeros((num_states, size), dtype), plans, jnp.int32(1), jnp.zeros((), dtype))
-    prune = jax.jit(functools.partial(_pruned_sums, size=size))
+    slack = tol / (horizon * (2 * num_signs + num_actions))  # One share for each pruning.
+    prune = jax.jit(functools.partial(_pruned_sums, slack=slack, size=size))
 
     def step(later: _Vectors, _: None) -> tuple[_Vectors, Any]:
         def add_action(action: Array, union: _Vectors) -> _Vectors:
@@ -120,10 +123,11 @@ def _joined(a: _Vectors, b: _Vectors) -> _Vectors:
     return _Vectors(*tables, a.count + b.count, jnp.maximum(a.loss, b.loss))
 
 
-def _pruned_sums(a: _Vectors, b: _Vectors, size: int) -> _Vectors:
+def _pruned_sums(a: _Vectors, b: _Vectors, slack: Array, size: int) -> _Vectors:
     """Of all the sums of a vector from each set, those that are best at some belief (Lark's
     filter). Plans add too, since the two sets fill different entries."""
     eps, inherited = jnp.finfo(a.values.dtype).eps, a.loss + b.loss
+    widths = [_NARROW, size] if size > _NARROW else [size]
 
     def with_best_at(belief: Array, kept: _Vectors) -> _Vectors:
         i, j = a.best_at(belief), b.best_at(belief)
@@ -133,14 +137,22 @@ def _pruned_sums(a: _Vectors, b: _Vectors, size: int) -> _Vectors:
             values, plans, kept.count + 1, jnp.where(kept.count < size, kept.loss, jnp.inf)
         )
 
+    def test(kept: _Vectors, i: Array, j: Array, width: int) -> tuple[Array, Array, Array]:
+        rivals, in_use = kept.values[:, :width], jnp.arange(width) < kept.count
+        # A lead within rounding is none, or copies would be kept without end.
+        sizes = (jnp.abs(a.values[:, i]) + jnp.abs(b.values[:, j]))[:, None] + jnp.abs(rivals)
+        leads = (
+            (a.values[:, i] + b.values[:, j] - slack)[:, None] - rivals - ROUNDINGS * eps * sizes
+        )
+        belief, bound = find_witness(leads, in_use)
+        return jnp.where(in_use, dot(belief, leads), jnp.inf).min() > 0, belief, bound + slack
+
     def examine(state: tuple[_Vectors, Array, Array]) -> tuple[_Vectors, Array, Array]:
         kept, i, j = state
-        vector, in_use = (a.values[:, i] + b.values[:, j])[:, None], jnp.arange(size) < kept.count
-        # A lead within rounding is none, or copies would be kept without end.
-        sizes = (jnp.abs(a.values[:, i]) + jnp.abs(b.values[:, j]))[:, None] + jnp.abs(kept.values)
-        leads = vector - kept.values - ROUNDINGS * eps * sizes
-        belief, bound = find_witness(leads, in_use)
-        is_needed = jnp.where(in_use, dot(belief, leads), jnp.inf).min() > 0
+        is_needed, belief, bound = lax.switch(
+            (kept.count > jnp.array(widths)).sum(),
+            [functools.partial(test, kept, i, j, width) for width in widths],
+        )
         return lax.cond(
             is_needed,
             lambda: (with_best_at(belief, kept), i, j),

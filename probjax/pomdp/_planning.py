@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
-from probjax._core.arguments import count
+from probjax._core.arguments import NON_NEGATIVE, count
 from probjax._core.batching import member_by_member
 from probjax._core.kernel import kernel, raise_unless, warn_unless
 from probjax._numerics.linalg import dot
@@ -69,18 +69,26 @@ def solve(
     )
 
 
-@kernel(model=MODEL, horizon=count(1), max_alphas=count(1))
-def solve_finite(model: POMDP, horizon: int, *, max_alphas: int = 1024) -> FiniteSolution:
+@kernel(model=MODEL, horizon=count(1), tol=NON_NEGATIVE, max_alphas=count(1))
+def solve_finite(
+    model: POMDP, horizon: int, *, tol: float | Array = 0, max_alphas: int | None = None
+) -> FiniteSolution:
     """The best policy for `horizon` steps, exact at every belief, by incremental pruning.
 
-    The vectors needed can grow exponentially with the horizon. More than `max_alphas` is an error.
+    Args:
+        model: the POMDP.
+        horizon: the number of actions taken.
+        tol: the value that may be given up, at any belief, to keep fewer vectors.
+        max_alphas: to need more vectors than this is an error. Their number can grow exponentially
+            with the horizon. By default it is 65,536 / S, but from 256 to 4,096.
 
     >>> from probjax.problems import tiger
     >>> plan = solve_finite(tiger(discount=1), 3)
     >>> print(f"{plan.lower_bound:.2f} with {plan.num_alphas} vectors")
     2.72 with 7 vectors
     """
-    return solve_exactly(Problem.of(model), horizon, max_alphas)
+    max_alphas = max_alphas or min(max(2**16 // len(model.initial), 256), 4096)
+    return solve_exactly(Problem.of(model), horizon, jnp.asarray(tol), max_alphas)
 
 
 @kernel("see mdp.solve", model=MODEL)
