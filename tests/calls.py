@@ -5,17 +5,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from probjax import gmm, hmm, lds, mdp, nonlinear
+from probjax import decision, gmm, hmm, lds, lqg, mdp, nonlinear, particle, pomdp
+from tests.calls_deciding import decision_calls, lqg_calls, particle_calls, pomdp_calls
 from tests.models import hmm_sequence, points_near, random_gmm, random_hmm, random_lds, random_mdp
 from tests.support import with_gaps
 
-MODULES = gmm, hmm, lds, mdp, nonlinear
-# These read Python objects, not arrays.
+MODULES = gmm, hmm, lds, mdp, nonlinear, decision, pomdp, lqg, particle
+# These read Python objects or files, not arrays.
 NOT_KERNELS = {mdp.from_function, mdp.from_gymnasium, mdp.from_scipy}
-ONLY_INTEGERS = {hmm.viterbi, hmm.sample_posterior}
-# The rest of this result depends on a choice of coordinates for the state.
+NOT_KERNELS |= {pomdp.read, pomdp.read_header, pomdp.write}
+ONLY_INTEGERS = {hmm.viterbi, hmm.sample_posterior, pomdp.act, particle.best_action}
+ONLY_INTEGERS |= {decision.best_action, decision.sample, decision.sample_trajectories}
+# This takes nothing that has a derivative.
+NO_DERIVATIVE = ONLY_INTEGERS | {decision.fit}
+# This traces the user's function on every call, in case what it closes over has changed.
+RETRACED = {decision.estimate_utility}
+# The rest of this result depends on a choice of coordinates for the state, or of nodes to keep.
 DETERMINED = {
-    lds.fit: lambda fit: (fit.log_likelihood, fit.model.transition, fit.model.emission_cov)
+    lds.fit: lambda fit: (fit.log_likelihood, fit.model.transition, fit.model.emission_cov),
+    pomdp.solve: lambda plan: (plan.lower_bound, plan.upper_bound),
 }
 
 
@@ -55,7 +63,8 @@ def calls():
     model, em = [(2,), (2, 3), (2, 3, 3)], {"max_iters": 80, "tol": 1e-12}
     fit, beliefs = [*model, (), (81,), (), ()], [(3,), (3, 3), (3, 3), (3,)]
     solution, policy = [(6,), (6,), (6, 3), (), (), ()], rng.dirichlet(np.ones(3), 6)
-    return {
+    deciding = decision_calls() | pomdp_calls() | lqg_calls() | particle_calls()
+    return deciding | {
         gmm.log_prob: ((mixture, x), {}, [(60,)]),
         gmm.posterior: ((mixture, x), {}, [(60, 2)]),
         gmm.sample: ((key, mixture), {"n": 5}, [(5,), (5, 3)]),

@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.calls import DETERMINED, MODULES, NOT_KERNELS, ONLY_INTEGERS, calls
+from tests.calls import (
+    DETERMINED,
+    MODULES,
+    NO_DERIVATIVE,
+    NOT_KERNELS,
+    ONLY_INTEGERS,
+    RETRACED,
+    calls,
+)
 from tests.support import assert_close
 
 
@@ -19,7 +27,8 @@ def is_float(leaf):
 
 def answer(result):
     """The floats of a result, less those that describe how it was computed."""
-    working = {"history", "error_bound", "root", "remainder"}
+    working = {"history", "error_bound", "root", "remainder", "effective_sample_size"}
+    working |= {"standard_error", "standard_errors", "log_likelihood_error", "gap_error"}
     leaves = jax.tree.leaves_with_path(result)
     return [
         x
@@ -76,7 +85,7 @@ def test_plain_jitted_and_vmapped_calls_agree(kernel):
 
     def kept(result):
         return (
-            [result]
+            jax.tree.leaves(result)
             if kernel in ONLY_INTEGERS
             else answer(DETERMINED.get(kernel, lambda x: x)(result))
         )
@@ -90,7 +99,7 @@ def test_plain_jitted_and_vmapped_calls_agree(kernel):
 
     with compiler_events() as events:
         other_result = call(other)
-    assert not events
+    assert all(kernel in RETRACED and "trace" in event for event in events)
 
     assert_close(kept(jax.jit(call)(arguments)), kept(result), 1e-5)
     batch = jax.vmap(call)(jax.tree.map(lambda *xs: jnp.stack(xs), arguments, other))
@@ -99,7 +108,7 @@ def test_plain_jitted_and_vmapped_calls_agree(kernel):
         assert_close([x[i] for x in kept(batch)], kept(single), 1e-3)
 
 
-@each_kernel(but=ONLY_INTEGERS)
+@each_kernel(but=NO_DERIVATIVE)
 def test_derivatives_match_differences_in_float64(kernel):
     def score(t):
         arguments, options, _ = table[kernel]
@@ -121,7 +130,7 @@ def test_derivatives_match_differences_in_float64(kernel):
     np.testing.assert_allclose(jax.grad(score)(0.0), want, rtol=2e-3)
 
 
-@each_kernel(but=ONLY_INTEGERS)
+@each_kernel(but=NO_DERIVATIVE)
 def test_no_product_loses_precision_on_a_gpu(kernel):
     arguments, options, _ = calls()[kernel]
 

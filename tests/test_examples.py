@@ -43,3 +43,10 @@ def test_the_interceptor_misses_by_little_more_than_the_radar_can_resolve(capsys
     steady = pj.lds.steady_state(pj.problems.radar(radar_std=50))
     limit = steady.predicted_cov[:2, :2].trace() ** 0.5
     assert limit < guided < 1.5 * limit < blind / 50
+
+
+def test_a_policy_planned_in_a_learned_world_earns_the_optimum(capsys):
+    pattern = r"(?s)right (\S+) of.*earned (\S+) \+/- (\S+); knowing the world, (\S+)"
+    [(accuracy, earned, error, best)] = numbers("tiger.py", pattern, capsys)
+    assert (accuracy, best) == pytest.approx((0.85, 19.37), abs=0.015)
+    assert abs(earned - best) < 3 * error < 1.5

@@ -88,6 +88,11 @@ def _check_non_negative(name: str, value: Array, _: Arguments) -> Array:
     return value
 
 
+def _check_fraction(name: str, value: Array, _: Arguments) -> Array:
+    checks.require_fraction(name, checks.with_shape(name, value, "", ()))
+    return value
+
+
 def _convert_unless_zero(name: str, value: Any) -> Any:
     is_zero = isinstance(value, int | float | np.generic) and value == 0
     return Static(0) if is_zero else as_floats(name, value)
@@ -100,6 +105,7 @@ def _convert_key(name: str, value: Any) -> Any:
     return value
 
 
+FRACTION = Argument(as_floats, _check_fraction)
 NON_NEGATIVE = Argument(as_floats, _check_non_negative)
 # A literal 0 is compiled in, as the Python number: what it turns off then costs nothing.
 ZERO_OR_POSITIVE = Argument(_convert_unless_zero, _check_non_negative)

@@ -1,5 +1,6 @@
 """Branches and loops that stay cheap under `vmap`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -69,14 +70,8 @@ def map_members(function: Callable[..., T], axes: Any, arguments: tuple) -> T:
 
 
 def member_by_member(function: Callable[..., T]) -> Callable[..., T]:
-    """`function`, which `vmap` runs by `map_members`. It must not be differentiated."""
-    batchable = jax.custom_batching.custom_vmap(function)
-
-    @batchable.def_vmap
-    def _(_: int, batched: Any, *arguments: Any) -> tuple[T, Any]:
-        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
-        with jax.default_matmul_precision("highest"):
-            result = map_members(member_by_member(function), axes, arguments)
-        return result, jax.tree.map(lambda _: True, result)
-
-    return batchable
+    """`function`, whose members `vmap` takes in turn on a CPU. It must not be differentiated."""
+    function = jax.jit(function)
+    return functools.partial(
+        lax.platform_dependent, cpu=jax.custom_batching.sequential_vmap(function), default=function
+    )

@@ -18,7 +18,7 @@ from jax.core import eval_context
 from probjax._core.arrays import is_missing, is_traced
 
 # Probabilities typed with a few digits are renormalised; anything further off is a mistake.
-_SUM_TOLERANCE = 1e-4
+SUM_TOLERANCE = 1e-4
 _FEW = 4096
 
 _verdicts: contextvars.ContextVar[list[Array] | None] = contextvars.ContextVar(
@@ -132,6 +132,10 @@ def require_non_negative(name: str, array: Array) -> None:
     require(name, "be finite and not negative", _non_negative, array)
 
 
+def require_fraction(name: str, array: Array) -> None:
+    require(name, "be from 0 to 1", is_fraction, array)
+
+
 def require_indices(name: str, indices: Array, start: int, stop: int) -> None:
     require(
         name,
@@ -151,7 +155,7 @@ def normalized(name: str, probs: Array) -> Array:
 
 
 def is_one(sums: Array) -> Array:
-    return jnp.abs(sums - 1) <= _SUM_TOLERANCE + 4 * jnp.finfo(sums.dtype).eps
+    return jnp.abs(sums - 1) <= SUM_TOLERANCE + 4 * jnp.finfo(sums.dtype).eps
 
 
 def _is_distribution(probs: Array) -> Array:
@@ -176,6 +180,10 @@ def _not_inf(array: Array) -> Array:
 
 def _non_negative(array: Array) -> Array:
     return (array >= 0) & (array < jnp.inf)
+
+
+def is_fraction(array: Array) -> Array:
+    return (array >= 0) & (array <= 1)
 
 
 def _in_range(indices: Array, start: int, stop: int) -> Array:

@@ -57,15 +57,6 @@ def _check_utility(name: str, utility: Array, arguments: Arguments) -> Array:
     return utility
 
 
-def _check_discount(name: str, discount: Array, _: Arguments) -> Array:
-    checks.require(name, "be from 0 to 1", _is_discount, checks.with_shape(name, discount, "", ()))
-    return discount
-
-
-def _is_discount(discount: Array) -> Array:
-    return (discount >= 0) & (discount <= 1)
-
-
 def _convert_horizon(name: str, horizon: Any) -> Static:
     return Static(None) if horizon is None else count(1).convert(name, horizon)
 
@@ -146,7 +137,6 @@ def _check_action_batch(name: str, actions: Array, arguments: Arguments) -> Arra
 WORLD = Argument(instance_of(World), _check_world)
 POLICY = Argument(_convert_policy, _check_policy)
 UTILITY = Argument(as_floats, _check_utility)
-DISCOUNT = Argument(as_floats, _check_discount)
 HORIZON_OR_NONE = Argument(_convert_horizon)
 STATES = Argument(as_indices, _check_states)
 

@@ -1,21 +1,24 @@
 """Expected utility by sampling, for any function of the whole trajectory."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core import checks
-from probjax._core.arguments import Argument, Static, count
-from probjax._core.kernel import full_precision, kernel
+from probjax._core.arguments import Argument, count
+from probjax._core.kernel import kernel
 from probjax._core.pytree import Pytree
+from probjax._numerics.closures import opened
 from probjax._numerics.linalg import unless_zero
-from probjax._numerics.program import trace
 from probjax.decision._arguments import HISTORY_BEFORE_CHOICE, as_symbols
+from probjax.decision._future import future_of, move_probs
+from probjax.decision._history import as_chain, joint_terms, safe_log
 from probjax.decision._sampling import future_sampler, in_groups, past_sampler
 from probjax.decision._world import World, transitions_at
 
@@ -25,20 +28,6 @@ class Estimate(Pytree):
 
     mean: Float[Array, " A"]
     standard_error: Float[Array, " A"]
-
-
-class _Utility(NamedTuple):
-    """A user's function as its program, and the arrays that it closes over with their types."""
-
-    program: Static
-    dtypes: Static
-    closure: list[Array]
-
-    def __call__(self, states: Array) -> Array:
-        # A kernel gives all its floats one type, which may not be the one that was traced.
-        pairs = zip(self.closure, self.dtypes.value, strict=True)
-        closure = [x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
-        return self.program.value(states, closure)[0]
 
 
 def estimate_utility(
@@ -55,7 +44,7 @@ def estimate_utility(
     """Like `expected_utility`, for `utility_fn(states)`: a JAX function of the whole trajectory.
 
     All actions are tried on the same random numbers, so their differences are known better than
-    the standard errors suggest. Derivatives reach what `utility_fn` closes over, but not the draws.
+    the standard errors suggest. Derivatives in the world and the policy are estimates too.
 
     >>> stay_or_flip = World([1, 0], [[[1, 0], [0, 1]], [[0, 1], [1, 0]]], [[1, 0], [0, 1]])
     >>> estimate_utility(jax.random.key(0), stay_or_flip, lambda states: states.max(), [0])
@@ -66,8 +55,7 @@ def estimate_utility(
     return _estimate(key, world, utility, observations, actions, policy, horizon, num_samples)
 
 
-@full_precision
-def _opened(utility_fn: Callable[[Array], Any], length: int) -> _Utility:
+def _opened(utility_fn: Callable[[Array], Any], length: int) -> Partial:
     """Traced on every call, so that it is never stale. Equal programs share their compilation."""
     if not callable(utility_fn):
         raise TypeError(
@@ -80,11 +68,10 @@ def _opened(utility_fn: Callable[[Array], Any], length: int) -> _Utility:
         return checks.with_shape("utility_fn(states)", value, "", ())
 
     try:
-        program, closure = trace(scalar, np.zeros(length, np.int32))  # pyright: ignore
+        return opened(scalar, np.zeros(length, np.int32))
     except jax.errors.JAXTypeError as error:
         error.add_note("utility_fn is traced: use jnp.where for if, and jnp.asarray(table)[states]")
         raise
-    return _Utility(Static(program), Static(tuple(x.dtype for x in closure)), closure)
 
 
 @kernel(
@@ -96,7 +83,7 @@ def _opened(utility_fn: Callable[[Array], Any], length: int) -> _Utility:
 def _estimate(
     key: PRNGKeyArray,
     world: World,
-    utility: _Utility,
+    utility: Partial,
     observations: Array,
     actions: Any,
     policy: Array | None = None,
@@ -108,18 +95,32 @@ def _estimate(
     draw_past = past_sampler(world, observations, actions)
     draw_rest = future_sampler(world, policy, length, horizon)
 
+    chain, future = (
+        as_chain(world, observations, actions),
+        future_of(world, policy, length, horizon - 1),
+    )
+
+    def log_prob_of_rest(path: Array, move: Array) -> Array:
+        total = safe_log(move[path[length - 1], path[length]])
+        return total + safe_log(move_probs(future, path[length:])).sum() if future else total
+
     def draw(uniforms: Array) -> Array:
+        """For each draw and action, the utility and the log probability, up to a constant."""
         past = draw_past(uniforms[:length])
+        earlier = jax.vmap(joint_terms, (None, 1))(chain, past).sum(1)
 
-        def utilities(move: Array) -> Array:
-            return jax.vmap(utility, 1)(draw_rest(past, move, uniforms[length:]))
+        def try_action(move: Array) -> Array:
+            paths = draw_rest(past, lax.stop_gradient(move), uniforms[length:])
+            later = jax.vmap(log_prob_of_rest, (1, None))(paths, move)
+            return jnp.stack([jax.vmap(utility, 1)(paths).astype(move.dtype), earlier + later])
 
-        return lax.map(utilities, lax.stop_gradient(moves)).T.astype(moves.dtype)
+        return lax.map(try_action, moves).T
 
-    return _summary(in_groups(draw, key, world, length + horizon, num_samples))
+    draws = in_groups(draw, key, world, length + horizon, num_samples)
+    return _summary(draws[:, 0], draws[:, 1])
 
 
-def _summary(draws: Float[Array, "N A"]) -> Estimate:
+def _summary(draws: Float[Array, "N A"], log_probs: Float[Array, "N A"]) -> Estimate:
     """In units of the largest deviation from one draw, so that no sum or square loses range."""
     origin = lax.stop_gradient(jnp.where(jnp.isfinite(draws[0]), draws[0], 0))
     unit = lax.stop_gradient(jnp.abs(draws - origin).max(0))
@@ -127,4 +128,6 @@ def _summary(draws: Float[Array, "N A"]) -> Estimate:
     scaled = (draws - origin) / unit
     variance = scaled.var(0, ddof=1) / len(draws)
     error = jnp.where(jnp.isnan(variance), jnp.nan, unless_zero(jnp.sqrt, variance))
-    return Estimate(origin + unit * scaled.mean(0), unit * error)
+    # Every weight is 1, with the derivative of its draw's probability.
+    weights = jnp.exp(log_probs - lax.stop_gradient(log_probs))
+    return Estimate(origin + unit * (weights * scaled).mean(0) / weights.mean(0), unit * error)

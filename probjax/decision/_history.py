@@ -9,6 +9,7 @@ from probjax._core.kernel import raise_unless
 from probjax._numerics.chain import Chain, run_filter
 from probjax._numerics.chain.inference import Pass
 from probjax._numerics.chain.problem import Posterior
+from probjax._numerics.linalg import unless_zero
 from probjax.decision._world import World, emissions_at, num_actions, num_symbols, transitions_at
 from probjax.hmm import Categorical
 
@@ -48,6 +49,17 @@ def infer(run: Pass, chain: Chain, observations: Array, *wanted: str) -> Posteri
     step = is_impossible.argmax()
     raise_unless(~is_impossible.any(), "observations[{}] " + RULED_OUT, step, observations[step])
     return result
+
+
+def joint_terms(chain: Chain, states: Int[Array, " T"]) -> Float[Array, " T"]:
+    """Each step's part of log p(states, observations)."""
+    moved = chain.transition[jnp.asarray(chain.choices)[:-1], states[:-1], states[1:]]
+    emitted = jnp.where(chain.rows < 0, 1, chain.source.probs[states, chain.rows])
+    return safe_log(jnp.concatenate([chain.initial[states[:1]], moved])) + safe_log(emitted)
+
+
+def safe_log(probs: Array) -> Array:
+    return jnp.where(probs > 0, unless_zero(jnp.log, probs), -jnp.inf)
 
 
 def last_belief(world: World, observations: Array, actions: Array) -> Float[Array, " S"]:

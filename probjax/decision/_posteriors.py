@@ -12,10 +12,9 @@ from probjax._core.arguments import count
 from probjax._core.kernel import kernel
 from probjax._numerics.chain import likelihood, run_filter, run_smoother
 from probjax._numerics.fixed_point import known_value
-from probjax._numerics.linalg import unless_zero
 from probjax.decision._arguments import HISTORY, STATES
 from probjax.decision._future import forecast, future_of, move_probs
-from probjax.decision._history import as_chain, infer, last_belief, last_move
+from probjax.decision._history import as_chain, infer, joint_terms, last_belief, last_move, safe_log
 from probjax.decision._world import World
 
 _STEP_ROUNDINGS = 4
@@ -108,21 +107,20 @@ def trajectory_log_prob(
     if length:
         total = _log_prob_of_past(world, states[:length], observations, actions)
     else:
-        total = _log(world.initial[states[:1]]).sum()
+        total = safe_log(world.initial[states[:1]]).sum()
     if len(states) > length > 0:
-        total += _log(last_move(world, observations, actions)[states[length - 1], states[length]])
+        total += safe_log(
+            last_move(world, observations, actions)[states[length - 1], states[length]]
+        )
     if future := future_of(world, policy, length, max(len(states) - length - 1, 0)):
-        total += _log(move_probs(future, states[length:])).sum()
+        total += safe_log(move_probs(future, states[length:])).sum()
     return total
 
 
 def _log_prob_of_past(world: World, states: Array, observations: Array, actions: Array) -> Array:
     """log p(states, observations) - log p(observations), with none of the two totals' rounding."""
     chain, steps = as_chain(world, observations, actions), jnp.arange(len(states))
-    choices = jnp.asarray(chain.choices)[:-1]
-    moved = chain.transition[choices, states[:-1], states[1:]]
-    emitted = jnp.where(chain.rows < 0, 1, chain.source.probs[states, chain.rows])
-    joint = _log(jnp.concatenate([world.initial[states[:1]], moved])) + _log(emitted)
+    choices, joint = jnp.asarray(chain.choices)[:-1], joint_terms(chain, states)
 
     fixed = lax.stop_gradient(chain)
     filtered = infer(run_filter, fixed, observations, "log_probs")
@@ -138,7 +136,3 @@ def _log_prob_of_past(world: World, states: Array, observations: Array, actions:
         return parts[0].sum() - likelihood(parts[1], None)
 
     return known_value(from_totals, lax.stop_gradient(value), (joint, chain))
-
-
-def _log(probs: Array) -> Array:
-    return jnp.where(probs > 0, unless_zero(jnp.log, probs), -jnp.inf)

@@ -5,9 +5,9 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._core import checks
+from probjax._core.arguments import FRACTION
 from probjax._core.kernel import kernel, warn_unless
 from probjax.decision._arguments import (
-    DISCOUNT,
     HISTORY_BEFORE_CHOICE,
     HORIZON_OR_NONE,
     UTILITY,
@@ -26,7 +26,7 @@ from probjax.mdp._planning import evaluate_forever
 _UNBOUNDED = "the utility of action {} is unbounded: at discount 1, its sum may never end"
 
 _choice = kernel(
-    TOO_SLOW, utility=UTILITY, horizon=HORIZON_OR_NONE, discount=DISCOUNT, **HISTORY_BEFORE_CHOICE
+    TOO_SLOW, utility=UTILITY, horizon=HORIZON_OR_NONE, discount=FRACTION, **HISTORY_BEFORE_CHOICE
 )
 
 

@@ -34,7 +34,7 @@ def _check_model(name: str, model: MDP, arguments: Arguments) -> MDP:
     discount = model.discount
     if discount.shape != (horizon,):
         discount = checks.with_shape(f"{name}.discount", discount, "", ())
-    checks.require(f"{name}.discount", "be from 0 to 1", _is_discount, discount)
+    checks.require_fraction(f"{name}.discount", discount)
     return MDP(model.transitions, rewards, discount)
 
 
@@ -156,10 +156,6 @@ def _is_transition(probs: Array, rewards: Array) -> Array:
 
 def _has_action(probs: Array, rewards: Array) -> Array:
     return allowed_actions(probs, rewards).any(-1)
-
-
-def _is_discount(discount: Array) -> Array:
-    return (discount >= 0) & (discount <= 1)
 
 
 def _avoids_forbidden(policy: Array, probs: Array, rewards: Array) -> Array:

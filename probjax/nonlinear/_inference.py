@@ -18,7 +18,7 @@ from probjax._numerics.roots import triangular_root
 from probjax._numerics.scan import split_varying
 from probjax.lds import LDS, Belief, Filtered, Smoothed
 from probjax.lds._model import over_steps
-from probjax.lds._sampling import draw_noise
+from probjax.lds._sampling import draw_chance
 from probjax.lds._series import as_series, drifts, expected_readings
 from probjax.nonlinear import _model
 from probjax.nonlinear._angles import checked_angles, wrap
@@ -154,9 +154,7 @@ def sample(
     wrapped = checked_angles(model, angles, state_angles)
     functions, linear = functions_of(model), over_steps(linear_part(model), num_steps)
     m, n = linear.emission.shape[-2:]
-    start_key, move_key, sensor_key = jax.random.split(key, 3)
-    start = linear.initial_mean + draw_noise(start_key, linear.initial_cov, 1)[0]
-    noise, pushes = draw_noise(move_key, linear.transition_cov, num_steps), drifts(linear, controls)
+    (start, noise, errors), pushes = draw_chance(key, linear, num_steps), drifts(linear, controls)
     varying, merge = split_varying(linear.transition, 2)
 
     def step(state: Array, inputs: Any) -> tuple[Array, Array]:
@@ -167,7 +165,6 @@ def sample(
 
     pushes = noise if pushes is None else noise + pushes
     states = scan_defined(step, start, (varying, _function_controls(model, controls), pushes))
-    errors = draw_noise(sensor_key, linear.emission_cov, num_steps)
     readings = expected_readings(linear, states) + errors
     if functions.emission is not None:
         emit = functools.partial(evaluate, "emission", functions.emission, m, None)

@@ -9,9 +9,9 @@ from jax import Array
 from jax.tree_util import Partial
 
 from probjax._core import checks
-from probjax._core.arguments import STANDARD, Argument, Arguments, count, instance_of
-from probjax._core.arrays import as_array, as_data, as_floats, as_indices
-from probjax.particle._world import World
+from probjax._core.arguments import FRACTION, STANDARD, Argument, Arguments, count, instance_of
+from probjax._core.arrays import as_array, as_data, as_floats, as_indices, default_float
+from probjax.particle._world import World, emits_floats
 
 
 def _convert_function(name: str, function: Any) -> Any:
@@ -55,15 +55,28 @@ def _convert_candidates(name: str, value: Any) -> Any:
     return _convert_actions(name, value)
 
 
-def _check_observations(name: str, observations: Array, _: Arguments) -> Array:
+def _check_observations(name: str, observations: Array, arguments: Arguments) -> Array:
+    """Among integers, -1 is a gap or a measurement. Only the world's emission can say which."""
     if observations.ndim == 0 or observations.size == 0:
         raise checks.shape_error(name, observations, "[T, ...], with at least one step")
+    key, world = arguments["key"], arguments["world"]
     if jnp.issubdtype(observations.dtype, jnp.floating):
         checks.require_no_infinity(name, observations)
+    elif world.emission is None:
+        demand = (
+            "be floats, with NaN for a gap, unless world.emission shows whether an integer -1 is "
+            "a gap or a measurement"
+        )
+        checks.require(name, demand, _is_unambiguous, observations)
+    elif emits_floats(world, key):
+        return observations.astype(default_float())
     else:
-        demand = "be floats, or else symbols or counts with -1 for a missing one"
-        checks.require(name, demand, _is_symbol, observations)
+        checks.require(name, "be symbols or counts, or -1 for a gap", _is_symbol, observations)
     return observations
+
+
+def _is_unambiguous(observations: Array) -> Array:
+    return observations != -1
 
 
 def _is_symbol(observations: Array) -> Array:
@@ -97,17 +110,7 @@ def _check_candidates(name: str, candidates: Array, arguments: Arguments) -> Arr
     return candidates
 
 
-def _check_fraction(name: str, value: Array, _: Arguments) -> Array:
-    checks.require(name, "be from 0 to 1", _is_fraction, checks.with_shape(name, value, "", ()))
-    return value
-
-
-def _is_fraction(value: Array) -> Array:
-    return (value >= 0) & (value <= 1)
-
-
 FUNCTION = Argument(_convert_function)
-FRACTION = Argument(as_floats, _check_fraction)
 CANDIDATES = Argument(_convert_candidates, _check_candidates)
 HORIZON = count(1)
 ACTIONS_BETWEEN, ACTIONS_AFTER = _actions(1), _actions(0)

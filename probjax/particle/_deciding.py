@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float, PRNGKeyArray, Shaped
 
 from probjax._core import checks
-from probjax._core.arguments import one_of
+from probjax._core.arguments import FRACTION, one_of
 from probjax._core.kernel import kernel, raise_unless
 from probjax._numerics.compensated import accumulate, corrected
 from probjax._numerics.scan import entry
@@ -31,7 +31,7 @@ _DECISION = _arguments.HISTORY | {
     "utility_of": one_of("state", "step", "future", "trajectory"),
     "policy": _arguments.FUNCTION,
     "horizon": _arguments.HORIZON,
-    "discount": _arguments.FRACTION,
+    "discount": FRACTION,
 }
 
 

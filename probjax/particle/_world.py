@@ -85,6 +85,11 @@ def state_like(world: World, key: PRNGKeyArray, action: Any) -> State:
     return jax.tree.map(_holding, first, later)
 
 
+def emits_floats(world: World, key: PRNGKeyArray) -> bool:
+    seen = result_like("world.emission", world.emission, key, first_like(world, key))
+    return jnp.issubdtype(jnp.result_type(*jax.tree.leaves(seen)), jnp.floating)
+
+
 def draw_first(world: World, key: PRNGKeyArray, like: State) -> State:
     return _cast(call("world.initial", world.initial, jnp.int32(0), key), like)
 

@@ -12,7 +12,6 @@ from probjax._core.arguments import count
 from probjax._core.kernel import kernel, raise_unless
 from probjax._numerics import chain
 from probjax._numerics.linalg import dot
-from probjax._numerics.scan import map_chunks
 from probjax.mdp._bellman import prepare
 from probjax.mdp._dynamics import take
 from probjax.pomdp._arguments import ACTION, BELIEF, MODEL, OBSERVATION, SOLUTION, STEP
@@ -103,25 +102,25 @@ def simulate(
     simulator = Simulator.of(lax.stop_gradient(Problem.of(model)))
     alphas, actions, counts = _stages(lax.stop_gradient(solution))
 
-    def run(keys: Array) -> Array:
-        def step(state: Any, t: Array) -> Any:
-            walkers, total = state
-            stage = jnp.maximum(len(alphas) - (num_steps - t), 0)
-            chosen = actions[stage][best_among(alphas[stage], counts[stage], walkers.beliefs)[1]]
-            move, look = jax.random.uniform(jax.random.fold_in(keys[0], t), (2, len(keys)), dtype)
-            moved, branches = simulator.move(walkers, chosen, move)
-            paid = walkers.states, chosen, branches * (model.rewards.shape[-1] > 1)
-            total += model.discount**t * take(model.rewards, paid)
-            return (simulator.observe(moved, chosen, look)[0], total), None
+    dtype, num_groups = model.initial.dtype, -(-num_episodes // _EPISODES_AT_ONCE)
+    size = -(-num_episodes // num_groups)
 
-        dtype = model.initial.dtype
-        walkers = simulator.start(jax.random.uniform(keys[-1], (len(keys),), dtype))
-        times = jnp.arange(num_steps, dtype=jnp.int32)
-        return lax.scan(step, (walkers, jnp.zeros(len(keys), dtype)), times)[0][1]
+    def step(state: Any, inputs: tuple[Array, Array]) -> Any:
+        (walkers, total), (t, key) = state, inputs
+        stage = jnp.maximum(len(alphas) - (num_steps - t), 0)
+        chosen = actions[stage][best_among(alphas[stage], counts[stage], walkers.beliefs)[1]]
+        move, look = jax.random.uniform(key, (2, size), dtype)
+        moved, branches = simulator.move(walkers, chosen, move)
+        paid = walkers.states, chosen, branches * (model.rewards.shape[-1] > 1)
+        total += model.discount**t * take(model.rewards, paid)
+        return (simulator.observe(moved, chosen, look)[0], total), None
 
-    return map_chunks(run, jax.random.split(key, max(num_episodes, 2)), _EPISODES_AT_ONCE)[
-        :num_episodes
-    ]
+    def run_group(key: PRNGKeyArray) -> Array:
+        keys, times = jax.random.split(key, num_steps + 1), jnp.arange(num_steps, dtype=jnp.int32)
+        walkers = simulator.start(jax.random.uniform(keys[-1], (size,), dtype))
+        return lax.scan(step, (walkers, jnp.zeros(size, dtype)), (times, keys[:-1]))[0][1]
+
+    return lax.map(run_group, jax.random.split(key, num_groups)).ravel()[:num_episodes]
 
 
 def _vectors(solution: Solution, step: int | Array | None) -> tuple[Array, Array]:

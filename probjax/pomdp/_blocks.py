@@ -40,7 +40,7 @@ def written(tree: T, part: Any, start: Array) -> T:
 
 
 def places_of(flags: Bool[Array, " N"]) -> tuple[Int[Array, " N"], Int[Array, " N"], Array]:
-    """The places of the flags that are set, then zeros; each one's rank among them; their number."""
+    """The places of the flags that are set, then zeros; each one's rank; and their number."""
     ranks, places = jnp.cumsum(flags, dtype=jnp.int32) - 1, jnp.arange(len(flags), dtype=jnp.int32)
     first = jnp.zeros_like(places).at[jnp.where(flags, ranks, len(flags))].set(places, mode="drop")
     return first, ranks, ranks[-1] + 1

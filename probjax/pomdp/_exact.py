@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._core.batching import member_by_member
-from probjax._core.kernel import raise_unless, warn_unless
+from probjax._core.kernel import full_precision, raise_unless, warn_unless
 from probjax._numerics.linalg import dot
 from probjax.pomdp._controller import ROUNDINGS, backup
 from probjax.pomdp._model import FiniteSolution
@@ -43,7 +43,7 @@ class _Vectors(NamedTuple):
 
 def solve_exactly(problem: Problem, horizon: int, tol: Array, max_alphas: int) -> FiniteSolution:
     size = _most_needed(problem, horizon, max_alphas)
-    plan = member_by_member(functools.partial(_plan, horizon=horizon, size=size))
+    plan = member_by_member(full_precision(functools.partial(_plan, horizon=horizon, size=size)))
     plans, counts, losses = plan(*lax.stop_gradient((problem, tol)))
     raise_unless(
         losses[-1] < jnp.inf,

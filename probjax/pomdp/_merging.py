@@ -42,7 +42,7 @@ class _Selection(NamedTuple):
 def merge(
     problem: Problem, nodes: Nodes, max_nodes: int, precision: Array, max_loss: Array
 ) -> tuple[Nodes, Array]:
-    """At most `max_nodes` nodes, evaluated to `precision`, and their value at the initial belief."""
+    """At most `max_nodes` nodes, evaluated to `precision`, and their value at the start."""
     before, root = nodes.best_at(problem.initial)
     weights = jnp.where(nodes.controller.in_use(), _WITNESS_WEIGHT / nodes.controller.count, 0)
     starts = (weights[:, None].astype(before.dtype) * nodes.witnesses).at[root].add(problem.initial)

@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray
 
 from probjax._core.arguments import NON_NEGATIVE, count
 from probjax._core.batching import member_by_member
-from probjax._core.kernel import kernel, raise_unless, warn_unless
+from probjax._core.kernel import full_precision, kernel, raise_unless, warn_unless
 from probjax._numerics.linalg import dot
 from probjax.mdp._planning import solve_checked
 from probjax.pomdp._arguments import MODEL
@@ -54,7 +54,7 @@ def solve(
     raise_unless(finite, "model.discount must be below 1: at 1, use solve_finite")
     settings = Settings(max_alphas, max_iters, len(model.emissions) == 1, progress)
     frozen = lax.stop_gradient(problem._replace(discount=jnp.where(finite, problem.discount, 0)))
-    run = member_by_member(functools.partial(search, settings=settings))
+    run = member_by_member(full_precision(functools.partial(search, settings=settings)))
     (controller, alphas, _), informed, num_iters, converged = run(
         key, frozen, lax.stop_gradient(tol)
     )

@@ -7,6 +7,7 @@ from scipy import stats
 from probjax import decision
 from tests.decision.worlds import VARYING, random_world, tables
 from tests.reference import decision as reference
+from tests.support import assert_close
 from tests.test_contract import compiler_events
 
 KEY = jax.random.key(0)
@@ -88,3 +89,27 @@ def test_estimates_share_their_draws_and_follow_their_closures():
 
     slopes = jax.grad(mean)(jnp.arange(3.0))
     np.testing.assert_allclose(slopes @ np.array([1, 2, 4]), first.mean[0], rtol=1e-4)
+
+
+def test_estimated_derivatives_in_the_world_and_policy_match_the_exact_ones():
+    world, policy = random_world(5)
+    prizes = jnp.array([100.0, 101, 103])
+
+    def exact(world, policy):
+        return decision.expected_utility(world, prizes, [1, 2], [0], policy=policy, horizon=3)[1]
+
+    def sampled(world, policy):
+        options = {"policy": policy, "horizon": 3, "num_samples": 400_000}
+        total = decision.estimate_utility(
+            KEY, world, lambda states: prizes[states[2:]].sum(), [1, 2], [0], **options
+        )
+        return total.mean[1]
+
+    def along_the_simplex(function):
+        slopes = jax.tree.leaves(jax.grad(function, (0, 1))(world, policy))
+        pairs = zip(jax.tree.leaves((world, policy)), slopes, strict=True)
+        return np.concatenate(
+            [(p * (g - (p * g).sum(-1, keepdims=True))).ravel() for p, g in pairs]
+        )
+
+    assert_close(along_the_simplex(sampled), along_the_simplex(exact), 0.02)

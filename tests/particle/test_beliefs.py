@@ -231,3 +231,11 @@ def test_states_may_be_pytrees_and_observations_may_rule_particles_out():
 def test_bad_input_is_refused(changes, arguments, message):
     with pytest.raises(ValueError, match=message):
         particle.log_likelihood(KEY, gaussian()[0].replace(**changes), *arguments, num_particles=20)
+
+
+def test_an_integer_minus_one_is_a_measurement_or_is_refused():
+    world, key = gaussian()[0], jax.random.key(0)
+    whole, real = (particle.log_likelihood(key, world, y) for y in ([2, -1, -3], [2.0, -1, -3]))
+    assert whole == pytest.approx(real)
+    with pytest.raises(ValueError, match=r"a gap or a measurement, but observations\[1\] is -1"):
+        particle.log_likelihood(key, world.replace(emission=None), [2, -1, -3])

@@ -3,9 +3,7 @@
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
-from probjax import mdp, pomdp
+from probjax import pomdp
 
 CELLAR = """\
 # Is the cellar damp?
@@ -33,15 +31,3 @@ def read_text(text, **options):
         path = Path(folder, "sample.pomdp")
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
         return pomdp.read(path, **options)
-
-
-def dense(model):
-    """The transitions [S, A, S], and the same times the rewards."""
-    is_sparse = isinstance(model.transitions, mdp.Sparse)
-    probs = np.asarray(model.transitions.probs if is_sparse else model.transitions, float)
-    rewards = np.asarray(model.rewards, float)
-    paid = probs * rewards.reshape(rewards.shape + (1,) * (3 - rewards.ndim))
-    if not is_sparse:
-        return probs, paid
-    leads_to = np.eye(len(probs))[np.asarray(model.transitions.next_states)]
-    return tuple(np.einsum("sab,sabt->sat", x, leads_to) for x in (probs, paid))

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 
 from probjax import pomdp
 from probjax.pomdp._files import limits
-from tests.pomdp.file_samples import CELLAR, dense, read_text
+from tests.pomdp.file_samples import CELLAR, read_text
+from tests.reference.pomdp import dense
 from tests.support import seeds
 
 

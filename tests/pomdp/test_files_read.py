@@ -8,7 +8,8 @@ from hypothesis import given, settings
 
 from probjax import mdp, pomdp
 from probjax.pomdp._files import table
-from tests.pomdp.file_samples import CELLAR, dense, read_text
+from tests.pomdp.file_samples import CELLAR, read_text
+from tests.reference.pomdp import dense, tables, tree_q_values
 from tests.support import SHARED, assert_close, seeds, shared_file
 
 
@@ -215,17 +216,6 @@ def test_tag_avoid_is_read_in_little_memory():
     assert peak < 8
 
 
-def exact_value(model, belief, horizon):
-    """By the whole tree of beliefs, which need not be normalised."""
-    transitions, emissions, rewards, discount = model
-    values = belief @ rewards
-    if horizon > 1:
-        after = np.einsum("s,sat,atz->azt", belief, transitions, emissions)
-        later = [sum(exact_value(model, b, horizon - 1) for b in row if b.any()) for row in after]
-        values = values + discount * np.array(later)
-    return values.max()
-
-
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("name", sorted(path.name for path in SHARED.glob("pomdp/*.pomdp")))
 def test_collected_files_have_their_recorded_values(name):
@@ -237,9 +227,7 @@ def test_collected_files_have_their_recorded_values(name):
             pomdp.read(path)
         return
     model = pomdp.read(path, sparse=True)
-    initial, successors, probs, emissions, rewards, discount = map(
-        np.asarray, jax.tree.leaves(model)
-    )
+    initial, successors, probs, _, rewards, discount = map(np.asarray, jax.tree.leaves(model))
     if "qmdp_value" in known:
         best = fixed = rewards
         for _ in range(int(np.log(1e-8) / np.log(discount))):
@@ -251,8 +239,8 @@ def test_collected_files_have_their_recorded_values(name):
         assert (initial @ fixed).max() == pytest.approx(known["best_fixed_action_value"], 5e-5)
     for key, sign in (("exact_value_by_horizon", 1), ("exact_cost_by_horizon", -1)):
         for horizon, value in known.get(key, {}).items():
-            arrays = dense(model)[0], emissions, rewards, discount
-            assert sign * exact_value(arrays, initial, int(horizon)) == pytest.approx(value)
+            q_values = tree_q_values(tables(model), initial[None], int(horizon))
+            assert sign * q_values.max() == pytest.approx(value)
 
 
 def test_collected_files_outside_the_grammar():

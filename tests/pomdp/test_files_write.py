@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given, settings
 
 from probjax import mdp, pomdp
-from tests.pomdp.file_samples import CELLAR, dense, read_text
+from tests.pomdp.file_samples import CELLAR, read_text
+from tests.reference.pomdp import dense
 from tests.support import assert_close, seeds
 
 NUMBER = r"\d+(\.\d*)?(e[+-]?\d+)?"

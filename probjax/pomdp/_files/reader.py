@@ -7,7 +7,6 @@ from jax import Array
 
 from probjax._core import checks
 from probjax._core.arrays import as_floats, default_float
-from probjax.mdp._arguments import _is_discount
 from probjax.mdp._model import MDP, Sparse
 from probjax.pomdp._files import limits, rounding
 from probjax.pomdp._files.cells import distributions, row_error, successor_rewards
@@ -47,7 +46,7 @@ def read(
         raise ValueError(f"sparse must be True, False or None, but is {sparse!r}")
     if discount is not None:
         discount = checks.with_shape("discount", as_floats("discount", discount), "", ())
-        checks.require("discount", "be from 0 to 1", _is_discount, discount)
+        checks.require_fraction("discount", discount)
     with statements_of(path) as statements:
         header, entries = parse_header(statements)
         tables = parse_entries(header, entries)

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from probjax._core.checks import _SUM_TOLERANCE
+from probjax._core.checks import SUM_TOLERANCE
 
 
 def is_off(sums: np.ndarray) -> np.ndarray:
     """Whether these sums of probabilities are too far from 1. The margin is for their rounding."""
-    return np.abs(sums - 1) > _SUM_TOLERANCE + 1e-12
+    return np.abs(sums - 1) > SUM_TOLERANCE + 1e-12
 
 
 def divisors(sums: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Container, Iterable, Iterator
 
-from probjax._core.checks import _SUM_TOLERANCE
+from probjax._core.checks import SUM_TOLERANCE
 
 FilePath = str | os.PathLike[str]
 
@@ -79,7 +79,7 @@ class Statement:
         return numbers
 
     def probabilities(self, first: int, count: int) -> list[float]:
-        return self.numbers(first, count, 1 + _SUM_TOLERANCE, signed=False)
+        return self.numbers(first, count, 1 + SUM_TOLERANCE, signed=False)
 
 
 def _number_fault(word: str, least: float, largest: float) -> str | None:
