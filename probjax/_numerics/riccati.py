@@ -21,9 +21,7 @@ from probjax._numerics.fixed_point import fixed_point, known_value
 from probjax._numerics.linalg import diagonal, gram, symmetrize
 from probjax._numerics.roots import psd_root
 from probjax._numerics.sensing import Sensors, condition
-
-# The first gain need only be stable, and the filter it is taken from looks 2^this steps back.
-_START_DOUBLINGS = 12
+from probjax._numerics.stabilizing import NUM_ATTEMPTS, first_noise, stable_gain, units_of
 
 Pair = tuple[Array, Array]
 
@@ -71,7 +69,8 @@ def solve_riccati(equation: Riccati, max_iters: int, tol: Array | float | None) 
 
 def _newton(equation: Riccati, tol: Array, max_iters: int) -> tuple[Solution, Array]:
     eps, noise_root = jnp.finfo(equation.F.dtype).eps, psd_root(equation.R)
-    reached = _first_noise(equation)
+    reached = first_noise(equation.F, equation.Q)
+    scales = units_of(equation.F, equation.H, equation.R, reached)
 
     def improve(state: tuple) -> tuple:
         last, last_whitener, first, _ = state
@@ -96,47 +95,27 @@ def _newton(equation: Riccati, tol: Array, max_iters: int) -> tuple[Solution, Ar
         finished = is_small(eps * first) | (~stable & (tol > 0))
         return solution._replace(num_iters=last.num_iters + 1), whitener, first, finished
 
-    unknown = jnp.full_like(equation.Q, jnp.nan)
-    start = Solution(
-        unknown, _stable_gain(equation, reached), unknown, jnp.int32(0), jnp.array(False)
-    )
-    found, whitener, *_ = lax.while_loop(
-        lambda state: ~state[3] & (state[0].num_iters < max_iters),
-        improve,
-        (start, jnp.zeros_like(equation.R), reached, jnp.array(False)),
+    unknown, zero, false = jnp.full_like(equation.Q, jnp.nan), jnp.int32(0), jnp.array(False)
+    start = Solution(unknown, equation.H.T, unknown, zero, false), jnp.zeros_like(equation.R)
+
+    def attempt(state: tuple) -> tuple:
+        first = start[0]._replace(gain=stable_gain(*equation, *scales, state[2]))
+        found, whitener, *_ = lax.while_loop(
+            lambda state: ~state[3] & (state[0].num_iters < max_iters),
+            improve,
+            (first, start[1], reached, false),
+        )
+        # A start that failed is no reason to forget an earlier one that only fell short.
+        is_worse = jnp.isnan(found.cov[0, 0]) & ~jnp.isnan(state[0].cov[0, 0])
+        return *select(is_worse, state[:2], (found, whitener)), state[2] + 1
+
+    def has_failed(found: Solution) -> Array:
+        return jnp.isnan(found.cov[0, 0]) | (~found.converged & (found.num_iters < max_iters))
+
+    found, whitener, _ = lax.while_loop(
+        lambda state: has_failed(state[0]) & (state[2] < NUM_ATTEMPTS), attempt, (*start, zero)
     )
     return found._replace(gain=jnp.where(jnp.isnan(found.cov[0, 0]), jnp.nan, found.gain)), whitener
-
-
-def _first_noise(equation: Riccati) -> Float[Array, " n"]:
-    """The variance of each variable when noise first reaches it; 0 if none ever does."""
-    F, Q, *_ = equation
-    return lax.fori_loop(1, len(F), lambda _, v: jnp.where(v > 0, v, F**2 @ v), diagonal(Q))
-
-
-def _stable_gain(equation: Riccati, reached: Array) -> Float[Array, "n m"]:
-    """The gain for other noises: definite ones, as large as the sensors can just resolve.
-
-    Any such gain is stable if one is. It comes from the doubling algorithm (Anderson, 1978).
-    """
-    F, _, H, R = equation
-    spreads = diagonal(R) + H**2 @ reached
-    weights = lax.rsqrt(jnp.where(spreads > 0, spreads, 1))
-    H = H * weights[:, None]
-    information = lax.scan(lambda rows, _: (rows @ F, (rows**2).sum(0)), H, length=len(F))[1].sum(0)
-    # What no sensor ever sees needs no gain, and is left out.
-    seen = information > 0
-    units = lax.rsqrt(jnp.where(seen, information, 1))
-    F, H = jnp.where(seen[:, None] & seen, F * units / units[:, None], 0), H * units
-    identity = jnp.eye(len(F), dtype=F.dtype)
-
-    def double(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        A, G, P = state
-        WA, WP = jnp.split(jnp.linalg.solve(identity + P @ G, jnp.hstack([A, P])), 2, axis=1)
-        return A @ WA, symmetrize(G + A.T @ G @ WA), symmetrize(P + A @ WP @ A.T)
-
-    P = lax.fori_loop(0, _START_DOUBLINGS, double, (F, H.T @ H, identity))[2]
-    return jnp.linalg.solve(identity + P @ H.T @ H, P @ H.T) * units[:, None] * weights
 
 
 def _whiten(P: Array, H: Array, noise_root: Array) -> tuple[Array, Array]:

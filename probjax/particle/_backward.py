@@ -70,7 +70,7 @@ def draw_trajectories(key: PRNGKeyArray, problem: Problem, num_particles: int) -
     advice = "Use more particles"
     if problem.world.transition_log_prob is None:
         advice += ", or give the world a transition_log_prob"
-    warn_if_few(sizes, advice)
+    warn_if_few(sizes, num_particles, advice)
     return Trajectories(jax.tree.map(joined, states), weights, sizes)
 
 

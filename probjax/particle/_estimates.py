@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
@@ -16,7 +17,8 @@ from probjax._numerics.linalg import columns
 from probjax.particle._world import as_float
 
 _BLOCKS, _SHORTEST_BLOCK = 64, 4
-_FEW = 12
+# Fewer effective particles than a share of all, within these limits, draw a warning.
+_FEW_SHARE, _FEW_LIMITS = 0.01, (12, 100)
 
 
 class Estimate(NamedTuple):
@@ -43,10 +45,13 @@ def effective_size(weights: Float[Array, " N"]) -> Float[Array, ""]:
     return weights.sum() ** 2 / (weights**2).sum()
 
 
-def warn_if_few(supports: Float[Array, " T"], advice: str = "Use more particles") -> None:
+def warn_if_few(
+    supports: Float[Array, " T"], num_particles: int, advice: str = "Use more particles"
+) -> None:
     supports = jnp.maximum(lax.stop_gradient(supports), 1)
     cause = "at step {} the estimate rests on about {:.1f} effective particles. " + advice
-    warn_unless(~(supports < _FEW).any(), cause, supports.argmin(), supports.min())
+    few = np.clip(_FEW_SHARE * num_particles, *_FEW_LIMITS)
+    warn_unless(~(supports < few).any(), cause, supports.argmin(), supports.min())
 
 
 def num_blocks(num_particles: int) -> int:

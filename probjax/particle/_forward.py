@@ -74,7 +74,7 @@ def believe(key: PRNGKeyArray, problem: Problem, num_particles: int, statistic: 
     cloud, terms, (estimates, sizes) = run_forward(key, problem, num_particles, record)
     refuse_partial_gaps(problem.world, problem.observations, entry(cloud.particles, 0))
     refuse_unless_finite(terms)
-    warn_if_few(jnp.minimum(sizes, estimates.support))
+    warn_if_few(jnp.minimum(sizes, estimates.support), num_particles)
     _, variance = cloud.families.resampled(offspring_ends(cloud.weights, jnp.uint32(2**31)))
     return Belief(cloud, estimates, sizes, terms.sum(), jnp.sqrt(variance))
 

@@ -38,21 +38,26 @@ def update(
     >>> print(update(tiger(), [0.5, 0.5], 0, 0))
     [0.85 0.15]
     """
+    possible = belief > 0
     if action is not None:
         moves = prepare(fully_observed(model)).dynamics.under(jnp.full(len(belief), action))
-        belief = moves.stepper(backward=True)(belief)
+        move = moves.stepper(backward=True)
+        belief, possible = move(belief), move(possible.astype(belief.dtype)) > 0
     elif len(model.emissions) > 1:
         raise checks.shape_error("model.emissions", model.emissions, "[S, O] if action is None")
     emissions = model.emissions[0 if len(model.emissions) == 1 else action]
     factors = jnp.where(observation < 0, 1, emissions[:, observation])
     raise_unless(
-        ((belief > 0) & (factors > 0)).any(),
+        (possible & (factors > 0)).any(),
         "observation {} is impossible: the model gives it probability 0 after this belief"
         + ("" if action is None else " and action {}"),
         observation,
         *([] if action is None else [action]),
     )
-    return chain.update(belief, chain.Evidence(factors=factors[:, None]))
+    evidence = chain.Evidence(factors=factors[:, None])
+    return _kept_alive(
+        chain.update(_kept_alive(belief, possible), evidence), possible & (factors > 0)
+    )
 
 
 @_reader
@@ -106,21 +111,29 @@ def simulate(
     size = -(-num_episodes // num_groups)
 
     def step(state: Any, inputs: tuple[Array, Array]) -> Any:
-        (walkers, total), (t, key) = state, inputs
+        (walkers, total, weight), (t, key) = state, inputs
         stage = jnp.maximum(len(alphas) - (num_steps - t), 0)
         chosen = actions[stage][best_among(alphas[stage], counts[stage], walkers.beliefs)[1]]
         move, look = jax.random.uniform(key, (2, size), dtype)
         moved, branches = simulator.move(walkers, chosen, move)
         paid = walkers.states, chosen, branches * (model.rewards.shape[-1] > 1)
-        total += model.discount**t * take(model.rewards, paid)
-        return (simulator.observe(moved, chosen, look)[0], total), None
+        total += weight * take(model.rewards, paid)
+        return (simulator.observe(moved, chosen, look)[0], total, weight * model.discount), None
 
     def run_group(key: PRNGKeyArray) -> Array:
         keys, times = jax.random.split(key, num_steps + 1), jnp.arange(num_steps, dtype=jnp.int32)
         walkers = simulator.start(jax.random.uniform(keys[-1], (size,), dtype))
-        return lax.scan(step, (walkers, jnp.zeros(size, dtype)), (times, keys[:-1]))[0][1]
+        return lax.scan(
+            step, (walkers, jnp.zeros(size, dtype), jnp.ones((), dtype)), (times, keys[:-1])
+        )[0][1]
 
     return lax.map(run_group, jax.random.split(key, num_groups)).ravel()[:num_episodes]
+
+
+def _kept_alive(belief: Array, possible: Array) -> Array:
+    """Underflow must not rule a state out, or a later observation could seem impossible."""
+    least = 4 * jnp.finfo(belief.dtype).tiny
+    return belief + jnp.where(possible & (belief < least), least, 0)
 
 
 def _vectors(solution: Solution, step: int | Array | None) -> tuple[Array, Array]:

@@ -131,8 +131,8 @@ def _deliver(
 
 
 def max_sweeps(discount: Array) -> Array:
-    """Enough for a factor of eps squared."""
-    sweeps = 2 * jnp.log(jnp.finfo(discount.dtype).eps) / jnp.log(discount)
+    """Enough for a factor of eps ** 4, so that even a vast penalty has died away."""
+    sweeps = 4 * jnp.log(jnp.finfo(discount.dtype).eps) / jnp.log(discount)
     return jnp.minimum(sweeps + 1, 2**30).astype(jnp.int32)
 
 

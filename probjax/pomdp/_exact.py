@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from probjax._core.batching import member_by_member
+from probjax._core.batching import member_by_member, select
 from probjax._core.kernel import full_precision, raise_unless, warn_unless
 from probjax._numerics.linalg import dot
 from probjax.pomdp._controller import ROUNDINGS, backup
 from probjax.pomdp._model import FiniteSolution
 from probjax.pomdp._problem import Problem
-from probjax.pomdp._witness import find_witness
+from probjax.pomdp._witness import Verdict, find_witness
 
-# What pruning may cost before the result is not called exact, in eps of the largest value.
+# What pruning may cost before the result is not called exact, in eps of the terms of a value.
 _MAX_LOSS = 1000
 # While few vectors are kept, the linear programs use only so many columns.
 _NARROW = 256
@@ -27,14 +27,15 @@ class _Vectors(NamedTuple):
 
     Attributes:
         plans: for each, its action and then its edge for each observation.
-        loss: a bound on what the vectors that were dropped would add at any belief; inf if there
-            was no room for those that are needed.
+        loss: at any belief, the vectors that were dropped would add at most `loss @ belief`.
+        fits: whether there has been room for all that are needed.
     """
 
     values: Float[Array, "S N"]
     plans: Int[Array, "N 1+O"]
     count: Array
-    loss: Array
+    loss: Float[Array, " S"]
+    fits: Array
 
     def best_at(self, belief: Array) -> Array:
         in_use = jnp.arange(len(self.plans)) < self.count
@@ -44,21 +45,24 @@ class _Vectors(NamedTuple):
 def solve_exactly(problem: Problem, horizon: int, tol: Array, max_alphas: int) -> FiniteSolution:
     size = _most_needed(problem, horizon, max_alphas)
     plan = member_by_member(full_precision(functools.partial(_plan, horizon=horizon, size=size)))
-    plans, counts, losses = plan(*lax.stop_gradient((problem, tol)))
+    plans, counts, losses, fits = plan(*lax.stop_gradient((problem, tol)))
     raise_unless(
-        losses[-1] < jnp.inf,
+        fits[-1],
         f"a horizon of {{}} needs more than max_alphas = {max_alphas} vectors: shorten it, "
         "allow a loss with tol, raise max_alphas, or use solve",
-        1 + (losses < jnp.inf).sum(),
+        1 + fits.sum(),
     )
     alphas = _values(problem, plans)
     sizes = _values(lax.stop_gradient(problem._replace(rewards=jnp.abs(problem.rewards))), plans)
     values, eps = dot(alphas[-1], problem.initial), jnp.finfo(alphas.dtype).eps
     best = values.argmax()
-    rounding = ROUNDINGS * eps * horizon * dot(sizes[-1, best], lax.stop_gradient(problem.initial))
-    is_exact = losses[-1] <= tol + _MAX_LOSS * eps * horizon * sizes.max()
-    warn_unless(is_exact, "pruning lost up to {:.3g} to rounding: turn on float64", losses[-1])
-    bounds = values[best] - rounding, values[best] + rounding + losses[-1]
+    initial = lax.stop_gradient(problem.initial)
+    loss, sizes = dot(losses[-1], initial), dot(sizes[-1], initial)
+    rounding = ROUNDINGS * eps * horizon * sizes[best]
+    scale = jnp.maximum(sizes[best], jnp.where(sizes > 0, sizes, jnp.inf).min())
+    is_exact = loss <= tol + _MAX_LOSS * eps * horizon * scale
+    warn_unless(is_exact, "pruning may have lost {:.3g} to rounding: turn on float64", loss)
+    bounds = values[best] - rounding, values[best] + rounding + loss
     report = counts[-1], jnp.int32(horizon), is_exact
     actions = plans[::-1, :, 0]
     return FiniteSolution(alphas[-1], actions[0], *bounds, *report, alphas[::-1], actions)
@@ -81,12 +85,13 @@ def _values(problem: Problem, plans: Int[Array, "T N 1+O"]) -> Float[Array, "T N
     return lax.scan(step, nothing, plans)[1]
 
 
-def _plan(problem: Problem, tol: Array, horizon: int, size: int) -> tuple[Array, Array, Array]:
-    """The plans, their number and the loss so far, with 1 step to go, then 2, and so on."""
+def _plan(problem: Problem, tol: Array, horizon: int, size: int) -> tuple[Array, ...]:
+    """The fields of `_Vectors` but the values, with 1 step to go, then 2, and so on."""
     num_actions, num_signs, num_states = problem.emissions.shape
     dtype, places = problem.initial.dtype, jnp.arange(size, dtype=jnp.int32)
     plans = jnp.zeros((size, 1 + num_signs), jnp.int32)
-    zero = _Vectors(jnp.zeros((num_states, size), dtype), plans, jnp.int32(1), jnp.zeros((), dtype))
+    nothing = jnp.zeros((num_states, size), dtype)
+    zero = _Vectors(nothing, plans, jnp.int32(1), nothing[:, 0], jnp.array(True))
     slack = tol / (horizon * (2 * num_signs + num_actions))  # One share for each pruning.
     prune = jax.jit(functools.partial(_pruned_sums, slack=slack, size=size))
 
@@ -95,22 +100,20 @@ def _plan(problem: Problem, tol: Array, horizon: int, size: int) -> tuple[Array,
             def add_sign(sign: Array, total: _Vectors) -> _Vectors:
                 seen = problem.emissions[action, sign][:, None] * later.values
                 values = problem.discount * problem.expect(seen, action)
-                options = _Vectors(
-                    values, plans.at[:, 1 + sign].set(places), later.count, total.loss
+                options = zero._replace(values=values, plans=plans.at[:, 1 + sign].set(places))
+                return prune(
+                    total, prune(options._replace(count=later.count, fits=total.fits), zero)
                 )
-                return prune(total._replace(loss=zero.loss), prune(options, zero))
 
-            paid = zero.values + problem.rewards[action][:, None]
-            loss = jnp.where(union.loss < jnp.inf, problem.discount * later.loss, jnp.inf)
-            first = _Vectors(paid, plans.at[:, 0].set(action), zero.count, loss)
+            paid = nothing + problem.rewards[action][:, None]
+            loss = problem.discount * problem.expect(later.loss[:, None], action)[:, 0]
+            first = _Vectors(paid, plans.at[:, 0].set(action), zero.count, loss, union.fits)
             return prune(_joined(union, lax.fori_loop(0, num_signs, add_sign, first)), zero)
 
-        empty = zero._replace(
-            count=jnp.int32(0), loss=jnp.where(later.loss < jnp.inf, 0, later.loss)
-        )
+        empty = zero._replace(count=jnp.int32(0), fits=later.fits)
         found = lax.fori_loop(jnp.int32(0), jnp.int32(num_actions), add_action, empty)
         rows = jnp.where(places < found.count, places, 0)
-        return found, (found.plans[rows], found.count, found.loss)
+        return found, (found.plans[rows], *found[2:])
 
     return lax.scan(step, zero, length=horizon)[1]
 
@@ -120,54 +123,54 @@ def _joined(a: _Vectors, b: _Vectors) -> _Vectors:
         return lax.dynamic_update_slice_in_dim(jnp.concatenate([x, y], axis), y, a.count, axis)
 
     tables = join(a.values, b.values, 1), join(a.plans, b.plans, 0)
-    return _Vectors(*tables, a.count + b.count, jnp.maximum(a.loss, b.loss))
+    return _Vectors(*tables, a.count + b.count, jnp.maximum(a.loss, b.loss), a.fits & b.fits)
 
 
 def _pruned_sums(a: _Vectors, b: _Vectors, slack: Array, size: int) -> _Vectors:
     """Of all the sums of a vector from each set, those that are best at some belief (Lark's
     filter). Plans add too, since the two sets fill different entries."""
-    eps, inherited = jnp.finfo(a.values.dtype).eps, a.loss + b.loss
+    eps = jnp.finfo(a.values.dtype).eps
     widths = [_NARROW, size] if size > _NARROW else [size]
 
-    def with_best_at(belief: Array, kept: _Vectors) -> _Vectors:
-        i, j = a.best_at(belief), b.best_at(belief)
+    def with_best_at(belief: Array, kept: _Vectors, i: Array, j: Array) -> _Vectors:
+        """Add the best sum or, if rounding names one that is kept already, sum (i, j)."""
+        best = a.best_at(belief), b.best_at(belief)
+        same = (kept.plans == a.plans[best[0]] + b.plans[best[1]]).all(1)
+        i, j = select((same & (jnp.arange(size) < kept.count)).any(), (i, j), best)
         values = kept.values.at[:, kept.count].set(a.values[:, i] + b.values[:, j])
         plans = kept.plans.at[kept.count].set(a.plans[i] + b.plans[j])
-        return _Vectors(
-            values, plans, kept.count + 1, jnp.where(kept.count < size, kept.loss, jnp.inf)
-        )
+        return _Vectors(values, plans, kept.count + 1, kept.loss, kept.fits & (kept.count < size))
 
-    def test(kept: _Vectors, i: Array, j: Array, width: int) -> tuple[Array, Array, Array]:
+    def test(kept: _Vectors, i: Array, j: Array, width: int) -> Verdict:
         rivals, in_use = kept.values[:, :width], jnp.arange(width) < kept.count
         # A lead within rounding is none, or copies would be kept without end.
         sizes = (jnp.abs(a.values[:, i]) + jnp.abs(b.values[:, j]))[:, None] + jnp.abs(rivals)
         leads = (
             (a.values[:, i] + b.values[:, j] - slack)[:, None] - rivals - ROUNDINGS * eps * sizes
         )
-        belief, bound = find_witness(leads, in_use)
-        return jnp.where(in_use, dot(belief, leads), jnp.inf).min() > 0, belief, bound + slack
+        return find_witness(leads, in_use)
 
     def examine(state: tuple[_Vectors, Array, Array]) -> tuple[_Vectors, Array, Array]:
         kept, i, j = state
-        is_needed, belief, bound = lax.switch(
+        is_needed, belief, excess = lax.switch(
             (kept.count > jnp.array(widths)).sum(),
             [functools.partial(test, kept, i, j, width) for width in widths],
         )
         return lax.cond(
             is_needed,
-            lambda: (with_best_at(belief, kept), i, j),
+            lambda: (with_best_at(belief, kept, i, j), i, j),
             lambda: (
-                kept._replace(loss=jnp.maximum(kept.loss, bound)),
+                kept._replace(loss=jnp.maximum(kept.loss, excess + slack)),
                 i + (j + 1) // b.count,
                 (j + 1) % b.count,
             ),
         )
 
     zero = jnp.int32(0)
-    empty = _Vectors(a.values[:, :size] * 0, a.plans[:size] * 0, zero, jnp.zeros_like(inherited))
+    empty = _Vectors(a.values[:, :size] * 0, a.plans[:size] * 0, zero, 0 * a.loss, a.fits & b.fits)
     kept, _, _ = lax.while_loop(
-        lambda state: (state[1] < a.count) & (state[0].loss + inherited < jnp.inf),
+        lambda state: (state[1] < a.count) & state[0].fits,
         examine,
-        (with_best_at(jnp.ones_like(a.values[:, 0]), empty), zero, zero),
+        (with_best_at(jnp.ones_like(a.values[:, 0]), empty, zero, zero), zero, zero),
     )
-    return kept._replace(count=jnp.minimum(kept.count, size), loss=kept.loss + inherited)
+    return kept._replace(count=jnp.minimum(kept.count, size), loss=kept.loss + a.loss + b.loss)

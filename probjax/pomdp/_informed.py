@@ -34,19 +34,23 @@ def informed_values(problem: Problem) -> QValues:
     tail, limit = discount / (1 - discount), max_sweeps(discount)
 
     def sweep(state: Any) -> Any:
-        old, _, number = state
-        new = backup(old, problem)
-        rounding = ROUNDINGS * eps * (jnp.abs(problem.rewards) + jnp.abs(new - problem.rewards))
+        """The values are `level + old`, so that rounding follows their differences alone."""
+        level, old, _, number = state
+        paid = problem.rewards - (1 - discount) * level
+        new = backup(old, problem._replace(rewards=paid))
+        sizes = jnp.abs(problem.rewards) + jnp.abs(paid) + jnp.abs(new - paid)
+        rounding = ROUNDINGS * eps * sizes
         # What all the entries still lose in a sweep, they will lose again in each later one.
-        shift = tail * jnp.minimum((new - old + 4 * rounding).max(), 0)
+        shift = tail * jnp.minimum((new - old + 2 * rounding).max(), 0)
         new = jnp.minimum(new + rounding + shift, old)
-        scale = jnp.abs(new).min(0) @ problem.initial
-        return new, (old - new > rounding + eps * scale).any(), number + 1
+        is_falling = (old - new > rounding + eps * (1 - discount) * jnp.abs(level)).any()
+        moved = lax.optimization_barrier(level + dot(new.max(0), problem.initial))
+        return moved, new - (moved - level), is_falling, number + 1
 
     top = problem.rewards.max() / (1 - discount)
-    start = jnp.full_like(problem.rewards, top + ROUNDINGS * eps * jnp.abs(top))
-    state = start, jnp.array(True), jnp.int32(0)
-    return lax.while_loop(lambda state: state[1] & (state[2] < limit), sweep, state)[0]
+    start = top + ROUNDINGS * eps * jnp.abs(top), jnp.zeros_like(problem.rewards), True, 0
+    level, rest, *_ = lax.while_loop(lambda state: state[2] & (state[3] < limit), sweep, start)
+    return level + rest + eps * jnp.abs(level)
 
 
 def upper_bound(problem: Problem, q_values: QValues) -> Array:

@@ -39,9 +39,7 @@ class _Selection(NamedTuple):
         return Controller(take(controller.actions, self.order), edges, self.count)
 
 
-def merge(
-    problem: Problem, nodes: Nodes, max_nodes: int, precision: Array, max_loss: Array
-) -> tuple[Nodes, Array]:
+def merge(problem: Problem, nodes: Nodes, max_nodes: int, precision: Array) -> tuple[Nodes, Array]:
     """At most `max_nodes` nodes, evaluated to `precision`, and their value at the start."""
     before, root = nodes.best_at(problem.initial)
     weights = jnp.where(nodes.controller.in_use(), _WITNESS_WEIGHT / nodes.controller.count, 0)
@@ -58,7 +56,7 @@ def merge(
         return *select(value > best_value, (merged, value), (best, best_value)), number + 1
 
     return lax.while_loop(
-        lambda state: (state[2] < 2) & ~(state[1] >= before - max_loss),
+        lambda state: (state[2] < 2) & ~(state[1] >= before - 2 * precision),
         attempt,
         (nodes.resized(size), jnp.full_like(before, -jnp.inf), jnp.int32(0)),
     )[:2]

@@ -50,10 +50,11 @@ def solve(
     19.37 with 5 vectors
     """
     problem = Problem.of(model)
-    finite = (problem.discount >= 0) & (problem.discount < 1)
-    raise_unless(finite, "model.discount must be below 1: at 1, use solve_finite")
+    lasts = (problem.discount >= 0) & (problem.discount < 1)
+    raise_unless(lasts, "model.discount must be below 1: at 1, use solve_finite")
+    _refuse_overflow(problem, 1 / (1 - problem.discount))
     settings = Settings(max_alphas, max_iters, len(model.emissions) == 1, progress)
-    frozen = lax.stop_gradient(problem._replace(discount=jnp.where(finite, problem.discount, 0)))
+    frozen = lax.stop_gradient(problem._replace(discount=jnp.where(lasts, problem.discount, 0)))
     run = member_by_member(full_precision(functools.partial(search, settings=settings)))
     (controller, alphas, _), informed, num_iters, converged = run(
         key, frozen, lax.stop_gradient(tol)
@@ -88,10 +89,12 @@ def solve_finite(
     2.72 with 7 vectors
     """
     max_alphas = max_alphas or min(max(2**16 // len(model.initial), 256), 4096)
-    return solve_exactly(Problem.of(model), horizon, jnp.asarray(tol), max_alphas)
+    problem = Problem.of(model)
+    _refuse_overflow(problem, horizon)
+    return solve_exactly(problem, horizon, jnp.asarray(tol), max_alphas)
 
 
-@kernel("see mdp.solve", model=MODEL)
+@kernel("the values of the fully observed model have no error bound", model=MODEL)
 def qmdp(model: POMDP) -> Solution:
     """The policy that acts as if the state would be seen from the next step on.
 
@@ -111,3 +114,9 @@ def qmdp(model: POMDP) -> Solution:
     actions = jnp.arange(len(alphas), dtype=jnp.int32)
     size = jnp.int32(len(alphas))
     return Solution(alphas, actions, lower, upper, size, seen.num_iters, seen.converged)
+
+
+def _refuse_overflow(problem: Problem, num_steps: Array | int) -> None:
+    largest, dtype = jnp.abs(problem.rewards).max(), problem.rewards.dtype
+    message = f"model.rewards reach {{:.3g}}, so sums of them may overflow {dtype}: scale them down"
+    raise_unless(largest * num_steps < float(jnp.finfo(dtype).max) / 16, message, largest)

@@ -18,10 +18,8 @@ from probjax.pomdp._informed import QValues, informed_values, upper_bound
 from probjax.pomdp._merging import merge, merging_work
 from probjax.pomdp._problem import Problem
 
-# As shares of the gap between the bounds: the precision of each evaluation, and the loss that
-# makes a merge be tried again.
+# The precision of each evaluation, as a share of the gap between the bounds.
 _PRECISION = 2e-5
-_MAX_LOSS = 1e-3
 # The search gives up after so many idle rounds or, if they are dear, so many multiplications.
 _IDLE_ROUNDS = 30
 _IDLE_WORK = 2e10
@@ -81,10 +79,12 @@ def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Sett
     size = whole_blocks(settings.max_alphas)
     bar = ProgressBar("solve", settings.max_iters) if settings.progress else None
 
+    def rounding(lower: Array) -> Array:
+        return eps * jnp.maximum(jnp.abs(upper), jnp.abs(lower))
+
     def run_round(state: _State) -> _State:
         number, depth, stop, sightings = state.descent
-        rounding = eps * jnp.maximum(jnp.abs(upper), jnp.abs(state.lower))
-        precision = _PRECISION * (upper - state.lower) + rounding
+        precision = _PRECISION * (upper - state.lower) + rounding(state.lower)
         trail, seen = explore(
             jax.random.fold_in(key, number),
             explorer,
@@ -97,11 +97,10 @@ def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Sett
         roomy = state.nodes.resized(size + NUM_PATHS * STRETCH)
         grown, work = grow(problem, roomy, trail, precision * (1 - discount))
         work += merging_work(problem, grown.controller.count)
-        max_loss = _MAX_LOSS * (upper - state.lower) + rounding / (1 - discount)
-        nodes, value = merge(problem, grown, settings.max_alphas, precision, max_loss)
+        nodes, value = merge(problem, grown, settings.max_alphas, precision)
         best, lower = select(value > state.lower, (nodes, value), (state.best, state.lower))
 
-        gap, noise = upper - lower, 4 * ROUNDINGS * rounding / (1 - discount)
+        gap, noise = upper - lower, 4 * ROUNDINGS * rounding(lower) / (1 - discount)
         idling = select(
             lower - state.idling.value > tol * gap + noise,
             _Idling(lower, jnp.int32(0), jnp.zeros_like(work)),
@@ -116,7 +115,7 @@ def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Sett
             state.descent._replace(stop=stop - STRETCH),
         )
         is_deep = (discount**depth <= _SLIGHT) | (depth == MAX_DEPTH)
-        converged = ((is_back & is_deep & idling.is_over()) | (gap <= noise)) & (tol != 0)
+        converged = ((is_back & is_deep & idling.is_over()) | ~(gap > noise)) & (tol != 0)
         if bar:
             bar.tick()
         return _State(nodes, best, lower, descent, idling, state.num_iters + 1, converged)
@@ -126,16 +125,14 @@ def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Sett
     unseen = jnp.zeros(problem.emissions.shape[1], upper.dtype)
     descent = _Descent(zero, zero + STRETCH, zero + STRETCH, unseen)
     idling = _Idling(lower, zero, jnp.zeros_like(lower))
-    # Input that is not valid has no finite gap, and is refused later.
     end = lax.while_loop(
-        lambda state: ~state.converged & (state.num_iters < settings.max_iters) & (discount < 1),
+        lambda state: ~state.converged & (state.num_iters < settings.max_iters),
         run_round,
         _State(nodes, nodes, lower, descent, idling, zero, jnp.array(False)),
     )
     if bar:
         bar.close(end.num_iters)
-    precision = eps * jnp.maximum(jnp.abs(upper), jnp.abs(end.lower))
-    alphas = evaluate(problem, *end.best[:2], precision, safe=True)
+    alphas = evaluate(problem, *end.best[:2], rounding(end.lower), safe=True)
     return Found(end.best._replace(alphas=alphas), informed, end.num_iters, end.converged)
 
 

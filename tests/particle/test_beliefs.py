@@ -218,7 +218,7 @@ def test_states_may_be_pytrees_and_observations_may_rule_particles_out():
     ("changes", "arguments", "message"),
     [
         ({}, ([],), "at least one step"),
-        ({}, ([0, -2],), "must be floats, or else symbols"),
+        ({"emission": lambda key, s: 0}, ([0, -2],), "must be symbols or counts"),
         ({}, ([0.0, np.inf],), "have no inf"),
         ({}, ([0.0, 1.0], [1.0] * 3), r"actions has shape \(3,\)"),
         ({"transition": lambda key, s, a: s}, ([0.0, 1.0],), "world.transition cannot take"),

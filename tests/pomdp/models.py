@@ -1,6 +1,7 @@
 import numpy as np
 
 from probjax import mdp, pomdp
+from probjax.problems import tiger
 from tests.models import random_mdp
 
 
@@ -16,6 +17,19 @@ def random_pomdp(rng, states=4, actions=3, signs=3, width=None, discount=0.9, re
 
 def random_beliefs(rng, states, number=200):
     return np.vstack([np.eye(states), rng.dirichlet(np.full(states, 0.5), number)])
+
+
+def gated_tiger(penalty):
+    """The tiger, reached after two steps in which every action is forbidden once."""
+    room, transitions = tiger(), np.zeros((4, 3, 4))
+    transitions[:2, :, :2], transitions[2], transitions[3] = (
+        room.transitions,
+        np.eye(4)[3],
+        [0.5, 0.5, 0, 0],
+    )
+    emissions = np.concatenate([room.emissions, np.full((3, 2, 2), 0.5)], 1)
+    rewards = np.vstack([room.rewards, -penalty * np.array([[0, 1, 1], [1, 0, 0]])])
+    return pomdp.POMDP(np.eye(4)[2], transitions, emissions, rewards, 0.95)
 
 
 def signpost(length, discount=0.95):

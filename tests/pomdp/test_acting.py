@@ -45,6 +45,15 @@ def test_an_observation_too_rare_for_float32_is_still_taken_in():
     assert pomdp.update(model, model.initial, 0, 1).tolist() == [0, 1]
 
 
+def test_underflow_rules_no_state_out():
+    emissions = [[0.9, 0.1, 0], [0.001, 0.899, 0.1]]
+    model = pomdp.POMDP([0.5, 0.5], np.eye(2)[:, None], emissions, [0, 0], 0.9)
+    belief = model.initial
+    for sign in [0] * 30 + [2]:
+        belief = pomdp.update(model, belief, 0, sign)
+    assert belief.tolist() == [0, 1]
+
+
 def test_a_world_keeps_its_beliefs_as_a_pomdp():
     world, _ = random_world(0)
     model = pomdp.from_world(world, np.arange(3), 0.9)

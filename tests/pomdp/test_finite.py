@@ -5,7 +5,7 @@ from hypothesis import given, settings
 
 from probjax import pomdp
 from probjax.problems import tiger
-from tests.pomdp.models import random_beliefs, random_pomdp
+from tests.pomdp.models import gated_tiger, random_beliefs, random_pomdp
 from tests.reference import pomdp as reference
 from tests.support import assert_close, seeds
 
@@ -42,6 +42,14 @@ def test_a_huge_penalty_does_not_blur_the_other_values():
     model = tiger(accuracy=0.99, penalty=1e7)
     plan = pomdp.solve_finite(model, 6)
     assert np.abs(errors(model, plan)).max() < 1e-4
+
+
+@pytest.mark.parametrize("penalty", [1e7, 1e12])
+def test_nor_do_penalties_in_other_states(penalty):
+    model = gated_tiger(penalty)
+    exact, plan = reference.tables(model), pomdp.solve_finite(model, 6)
+    best = reference.tree_q_values(exact, exact.initial[None], 6).max()
+    assert_close([plan.lower_bound, plan.upper_bound], [best, best], 1e-4)
 
 
 def test_a_tolerance_trades_value_for_vectors():

@@ -8,7 +8,7 @@ from probjax import ConvergenceWarning, mdp, pomdp
 from probjax.pomdp import _controller
 from probjax.pomdp._problem import Problem
 from probjax.problems import tiger
-from tests.pomdp.models import random_beliefs, random_pomdp, signpost
+from tests.pomdp.models import gated_tiger, random_beliefs, random_pomdp, signpost
 from tests.reference import pomdp as reference
 from tests.support import assert_close, derivatives, differences, seeds
 
@@ -31,6 +31,7 @@ def assert_sound(model, plan):
         pytest.param(0.85, 100, 0.95, marks=pytest.mark.old_jax),
         (0.85, 100, 0.999),
         (0.6, 100, 0.99),
+        (0.55, 100, 0.99),
         (0.85, 1e6, 0.95),
         (0.95, 1e12, 0.98),
     ],
@@ -62,6 +63,24 @@ def test_few_vectors_still_attain_their_bound(seed):
     assert returns.mean() > plan.lower_bound - 4 * returns.std() / 2000**0.5
 
 
+@pytest.mark.parametrize("penalty", [1e5, 1e9, 1e20])
+def test_a_penalty_that_every_blind_policy_meets_is_avoided(penalty):
+    plan = pomdp.solve(KEY, gated_tiger(penalty))
+    assert plan.lower_bound == pytest.approx(0.95**2 * 19.3714, rel=1e-3)
+
+
+def test_the_upper_bound_keeps_its_digits_at_a_high_discount():
+    discount = float(np.float32(0.9999))
+    # Told the state a step late, the agent listens and opens the right door by turns.
+    informed = (10 * discount - 1) / (1 - discount**2)
+    assert 0.999 * informed < pomdp.solve(KEY, tiger(discount=discount)).upper_bound <= informed
+
+
+def test_rewards_that_would_overflow_are_refused():
+    with pytest.raises(ValueError, match="may overflow float32"):
+        pomdp.solve(KEY, tiger(penalty=1e37))
+
+
 def test_a_long_detour_for_information_is_found():
     model, discount = signpost(9), 0.95
     plan = pomdp.solve(KEY, model)
@@ -71,7 +90,8 @@ def test_a_long_detour_for_information_is_found():
 
 def test_a_state_in_plain_sight_gives_the_mdp():
     model = random_pomdp(np.random.default_rng(0), 2, 3, 2)
-    model = model.replace(initial=[1, 0], emissions=np.tile(np.eye(2), (3, 1, 1)))
+    sight = np.tile(np.eye(2), (3, 1, 1))
+    model = model.replace(initial=[1, 0], emissions=sight, rewards=model.rewards + 3)
     plan, seen = pomdp.solve(KEY, model), mdp.solve(mdp.MDP(model.transitions, model.rewards, 0.9))
     assert_close(plan.alphas.max(0), seen.values, 1e-4)
     assert plan.upper_bound - plan.lower_bound < 1e-4 * np.abs(seen.values).max()
