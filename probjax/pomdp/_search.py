@@ -50,16 +50,31 @@ class _Descent(NamedTuple):
     stop: Array
     sightings: Array
 
+    def next(self, seen: Array, deeper: Array) -> "_Descent":
+        depth = jnp.where(deeper & (self.depth < MAX_DEPTH), 2 * self.depth, STRETCH)
+        anew = _Descent(self.number + 1, depth, depth, self.sightings + seen)
+        return select(self.stop == STRETCH, anew, self._replace(stop=self.stop - STRETCH))
+
 
 class _Idling(NamedTuple):
-    """The rounds and the work since the lower bound rose clearly, to `value`."""
+    """The rounds, the work and the longest paths since the lower bound rose clearly, to `value`."""
 
     value: Array
     rounds: Array
     work: Array
+    depth: Array
 
-    def is_over(self) -> Array:
-        return (self.work >= _IDLE_WORK) | (self.rounds >= _IDLE_ROUNDS)
+    @classmethod
+    def since(cls, value: Array) -> "_Idling":
+        return cls(value, jnp.int32(0), jnp.zeros_like(value), jnp.int32(0))
+
+    def after(self, work: Array, descent: _Descent) -> "_Idling":
+        depth = jnp.maximum(self.depth, jnp.where(descent.stop == STRETCH, descent.depth, 0))
+        return _Idling(self.value, self.rounds + 1, self.work + work, depth)
+
+    def is_over(self, discount: Array) -> Array:
+        is_deep = (discount**self.depth <= _SLIGHT) | (self.depth == MAX_DEPTH)
+        return is_deep & ((self.work >= _IDLE_WORK) | (self.rounds >= _IDLE_ROUNDS))
 
 
 class _State(NamedTuple):
@@ -101,21 +116,10 @@ def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Sett
         best, lower = select(value > state.lower, (nodes, value), (state.best, state.lower))
 
         gap, noise = upper - lower, 4 * ROUNDINGS * rounding(lower) / (1 - discount)
-        idling = select(
-            lower - state.idling.value > tol * gap + noise,
-            _Idling(lower, jnp.int32(0), jnp.zeros_like(work)),
-            _Idling(state.idling.value, state.idling.rounds + 1, state.idling.work + work),
-        )
-        is_back = stop == STRETCH
-        deeper = (idling.rounds > 0) & (depth < MAX_DEPTH) & (discount**depth > _NEGLIGIBLE)
-        next_depth = jnp.where(deeper, 2 * depth, STRETCH)
-        descent = select(
-            is_back,
-            _Descent(number + 1, next_depth, next_depth, sightings + seen),
-            state.descent._replace(stop=stop - STRETCH),
-        )
-        is_deep = (discount**depth <= _SLIGHT) | (depth == MAX_DEPTH)
-        converged = ((is_back & is_deep & idling.is_over()) | ~(gap > noise)) & (tol != 0)
+        has_risen = lower - state.idling.value > tol * gap + noise
+        idling = select(has_risen, _Idling.since(lower), state.idling.after(work, state.descent))
+        descent = state.descent.next(seen, ~has_risen & (discount**depth > _NEGLIGIBLE))
+        converged = (idling.is_over(discount) | ~(gap > noise)) & (tol != 0)
         if bar:
             bar.tick()
         return _State(nodes, best, lower, descent, idling, state.num_iters + 1, converged)
@@ -124,11 +128,10 @@ def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Sett
     lower, zero = nodes.best_at(problem.initial)[0], jnp.int32(0)
     unseen = jnp.zeros(problem.emissions.shape[1], upper.dtype)
     descent = _Descent(zero, zero + STRETCH, zero + STRETCH, unseen)
-    idling = _Idling(lower, zero, jnp.zeros_like(lower))
     end = lax.while_loop(
         lambda state: ~state.converged & (state.num_iters < settings.max_iters),
         run_round,
-        _State(nodes, nodes, lower, descent, idling, zero, jnp.array(False)),
+        _State(nodes, nodes, lower, descent, _Idling.since(lower), zero, jnp.array(False)),
     )
     if bar:
         bar.close(end.num_iters)

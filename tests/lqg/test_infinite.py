@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import given
+from scipy.linalg import solve_discrete_are
 
 from probjax import ConvergenceWarning, lds, lqg
 from tests.lqg.problems import in_units, random_control_problem
@@ -43,6 +44,28 @@ def expected(system, Q, R):
 def test_awkward_costs_match_scipy(transition, Q, R):
     problem = system(transition), Q, R
     assert_close(answer(lqg.solve(*problem)), expected(*problem), 1e-5)
+
+
+CART_POLE = np.eye(4) + 1e-3 * np.array([[0, 1, 0, 0], [0, 0, -1, 0], [0, 0, 0, 1], [0, 0, 20, 0]])
+
+
+@pytest.mark.parametrize("weight", [1, 0])
+@pytest.mark.parametrize(
+    ("A", "B"),
+    [
+        (CART_POLE, 1e-3 * np.array([[0], [1], [0], [-2]])),
+        (np.diag([1.0001, 1.0002, 0.5, 0.5]), np.full((4, 1), 1e-3)),
+        (0.5 * np.eye(40) + 1.5 / 40, np.eye(40)),
+    ],
+    ids=["a cart-pole at 1 kHz", "slow twins", "forty states"],
+)
+def test_slow_and_large_systems_are_stabilised(A, B, weight):
+    eye, R = np.eye(len(A)), np.eye(B.shape[1])
+    plant = lds.LDS(0 * eye[0], eye, A, eye, eye, eye, B)
+    A, B = as_numpy((plant.transition, plant.control))
+    P = solve_discrete_are(A, B, weight * eye, R)
+    want = np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A)
+    assert_close(lqg.solve(plant, weight * eye, R).gain, want, 1e-4)
 
 
 @given(seeds)
