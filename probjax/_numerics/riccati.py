@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from probjax._core.batching import select
+from probjax._core.batching import select, update_if
 from probjax._numerics.compensated import accurate_reduce, accurate_sum, exact_products
 from probjax._numerics.doubling import Transition, closed_loop, settled_cov, solve_lyapunov
 from probjax._numerics.fixed_point import fixed_point, known_value
-from probjax._numerics.linalg import diagonal, gram, symmetrize
+from probjax._numerics.linalg import diagonal, gram, sandwich, symmetrize
 from probjax._numerics.roots import psd_root
 from probjax._numerics.sensing import Sensors, condition
 from probjax._numerics.stabilizing import NUM_ATTEMPTS, first_noise, stable_gain, units_of
@@ -76,8 +76,10 @@ def _newton(equation: Riccati, tol: Array, max_iters: int) -> tuple[Solution, Ar
         last, last_whitener, first, _ = state
         is_first = last.num_iters == 0
         P = jnp.where(is_first, 0, last.predicted_cov)
-        loop, residual = _closed_loop(equation, last.gain), _residual(equation, last.gain, P)
-        change = symmetrize(solve_lyapunov(loop, residual))
+        # From P = 0 the change is all noise, and nothing cancels.
+        noise = equation.Q + sandwich(equation.F @ last.gain, equation.R)
+        residual = update_if(~is_first, lambda: _residual(equation, last.gain, P), noise)
+        change = symmetrize(solve_lyapunov(_closed_loop(equation, last.gain), residual))
         P += change
         whitener, cov = _whiten(P, equation.H, noise_root)
         gain, _ = _update(P, _Linearized(equation, last.gain, whitener))

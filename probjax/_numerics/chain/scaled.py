@@ -178,7 +178,11 @@ def _move(chain: Chain, own: Array | None, messages: Array, *, back: bool) -> Ar
     if _has_many_choices(chain):
         matrices = facing(chain.transition.at[own].get(mode="promise_in_bounds"))
         return (matrices * messages.T[:, None]).sum(2).T
-    options = [_apply(facing(matrix), messages) for matrix in chain.transition]
+    if len(messages) > _INLINE_STATES:
+        stacked = facing(chain.transition).reshape(-1, len(messages))
+        options = list(dot(stacked, messages).reshape(-1, *messages.shape))
+    else:
+        options = [_apply(facing(matrix), messages) for matrix in chain.transition]
     return lax.select_n(jnp.broadcast_to(own, messages.shape), *options)
 
 
