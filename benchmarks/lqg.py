@@ -52,7 +52,7 @@ def infinite(n, k, num_problems=None):
     else:
         function, arguments = pj.lqg.solve, as_arguments(*problems[0])
     peers = {"scipy": scipy, "quantecon": quantecon}
-    return Workload(function, arguments, lambda plan: plan.gain.reshape(-1, k, n), peers, None)
+    return Workload(function, arguments, lambda plan: plan.gain.reshape(-1, k, n), peers, 2)
 
 
 def finite(n, k, horizon):
@@ -72,7 +72,7 @@ def finite(n, k, horizon):
         return Run(run, lambda gains: np.array(gains[::-1]))
 
     function, peers = partial(pj.lqg.solve, horizon=horizon), {"quantecon": quantecon}
-    return Workload(function, as_arguments(fields, Q, R), lambda plan: plan.gain, peers, None)
+    return Workload(function, as_arguments(fields, Q, R), lambda plan: plan.gain, peers, 2)
 
 
 WORKLOADS = {

@@ -28,7 +28,7 @@ class _Report(NamedTuple):
 
     fine: Array
     message: Static
-    numbers: tuple[Array, ...]
+    numbers: tuple[Array | int, ...]
 
 
 _convergence: contextvars.ContextVar[list[_Report]] = contextvars.ContextVar("convergence")
@@ -58,7 +58,7 @@ def warn_unless(converged: Array, cause: str = "", *numbers: Array) -> None:
     _convergence.get().append(_Report(converged, Static(cause), numbers))
 
 
-def raise_unless(valid: Array, message: str, *numbers: Array) -> None:
+def raise_unless(valid: Array, message: str, *numbers: Array | int) -> None:
     """Refuse input whose fault shows only in the body of the kernel that is being traced.
 
     A plain call raises `message`, formatted with `numbers`. A traced one has its result spoiled.

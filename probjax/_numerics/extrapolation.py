@@ -7,10 +7,10 @@ stands only if the likelihood has not fallen.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Float
 
 from probjax._core.batching import select, update_if
@@ -87,7 +87,7 @@ def _heading(path: Float[Array, "L P"], units: Array) -> tuple[Array, Array]:
     steps = jnp.diff(path, axis=0) / units
     rounding = jnp.finfo(path.dtype).eps * jnp.linalg.norm(path[-1] / units)
     root = triangular_root(jnp.vstack([steps.T, rounding * jnp.eye(len(steps), dtype=path.dtype)]))
-    shares = cho_solve((root / root[0, 0], False), jnp.ones_like(root[0]))
+    shares = jax.scipy.linalg.cho_solve((root / root[0, 0], False), jnp.ones_like(root[0]))
     way = (shares / shares.sum()) @ (path[1:] - path[-1])
     distance = jnp.linalg.norm(way / units) / jnp.linalg.norm(steps[-1])
     # A fixed point that lies behind is a saddle, which EM is leaving.

@@ -56,7 +56,7 @@ def _(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
     return known_value(function, value, params), jax.jvp(function, (params,), (tangents[1],))[1]
 
 
-def solve_contraction(apply: Linear, b: Array, max_terms: int) -> Array:
+def solve_contraction(apply: Linear, b: Array, max_terms: int | Array) -> Array:
     """The x with x = apply(x) + b, differentiable in every mode; NaN if it is not reached."""
 
     def solve(matvec: Linear, rhs: Array) -> Array:

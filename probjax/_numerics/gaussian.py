@@ -2,9 +2,9 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
 from probjax._core.checks import require
@@ -56,7 +56,7 @@ def log_density(squared_distance: Array, log_determinant: Array, dimension: Arra
 def whitener(cov: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
     """The lower-triangular W with W cov W' = I."""
     identity = jnp.broadcast_to(jnp.eye(cov.shape[-1], dtype=cov.dtype), cov.shape)
-    return solve_triangular(jnp.linalg.cholesky(cov), identity, lower=True)
+    return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(cov), identity, lower=True)
 
 
 def condition_on_seen(

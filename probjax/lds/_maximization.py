@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
 from probjax._numerics.linalg import correlation, diagonal, gram, smallest_variance, symmetrize
 from probjax._numerics.roots import psd_root, split_root, triangular_root
@@ -89,12 +89,12 @@ def _least_squares(regression: Regression, centre: Array, columns: Any) -> tuple
     damping += (_STATE_ROUNDINGS * eps * origin) ** 2 * regression.inputs[0, 0]
     damping = jnp.diag(jnp.sqrt(jnp.where(damping > 0, damping, 1)))
     root = triangular_root(jnp.vstack([psd_root(regression.inputs), damping]))
-    targets = solve_triangular(root, regression.cross.T, trans="T")
+    targets = jax.scipy.linalg.solve_triangular(root, regression.cross.T, trans="T")
     # Moving the origin in the root, not in the products, keeps the spread about a large mean.
     design = (root + root[:, :1] * origin)[:, columns]
     rows, _ = split_root(jnp.hstack([design, targets]), len(columns))
     triangle, fitted = jnp.split(rows, [len(columns)], axis=1)
-    return solve_triangular(triangle, fitted).T, gram(fitted)
+    return jax.scipy.linalg.solve_triangular(triangle, fitted).T, gram(fitted)
 
 
 def _squared_sizes(model: LDS, regression: Regression, centre: Array, equation: str) -> Array:

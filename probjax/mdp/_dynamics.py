@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from probjax._core.batching import update_if
@@ -192,5 +193,5 @@ def greedy(
     return best, (jnp.where(q_values == best, ranks, size - 1).min(0) + first) % size
 
 
-def take(array: Array, indices: Array | tuple[Array, ...]) -> Array:
+def take(array: Array, indices: Array | tuple[ArrayLike, ...]) -> Array:
     return array.at[indices].get(**IN_BOUNDS)

@@ -104,7 +104,7 @@ def simulate(
     >>> simulate(jax.random.key(0), model, solve_finite(model, 2), 2, 3).tolist()
     [-1.5, -1.5, -1.5]
     """
-    simulator = Simulator.of(lax.stop_gradient(Problem.of(model)))
+    simulator = Simulator.of(lax.stop_gradient(Problem.of(model)).with_shortcut())
     alphas, actions, counts = _stages(lax.stop_gradient(solution))
 
     dtype, num_groups = model.initial.dtype, -(-num_episodes // _EPISODES_AT_ONCE)

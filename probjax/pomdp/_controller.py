@@ -4,24 +4,20 @@ A node's value is an alpha vector. The policy that follows the best of these vec
 least that vector's value, since each one is a backup of vectors in the same set.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from probjax._numerics.fixed_point import fixed_point
 from probjax._numerics.linalg import dot
 from probjax._numerics.scan import map_chunks
-from probjax._numerics.series import sum_series
 from probjax.mdp._dynamics import IN_BOUNDS, take
 from probjax.pomdp._blocks import BLOCK, each_block, places_of
 from probjax.pomdp._problem import Problem, sum_of_rows, transposed
 
 # A backup is taken to be off by at most this many eps of the size of its terms.
 ROUNDINGS = 2
-_MAX_REFINEMENTS = 8
 _GROUP = 32
 _ENTRIES_AT_ONCE = 2**16
 
@@ -29,14 +25,14 @@ Table = Float[Array, "N S"]
 
 
 class Controller(NamedTuple):
-    """Only the first `count` nodes are in use. N is a whole number of blocks."""
+    """Only the first `used` nodes are in use. N is a whole number of blocks."""
 
     actions: Int[Array, " N"]
     edges: Int[Array, "N O"]
-    count: Int[Array, ""]
+    used: Int[Array, ""]
 
     def in_use(self) -> Array:
-        return jnp.arange(len(self.actions)) < self.count
+        return jnp.arange(len(self.actions)) < self.used
 
 
 def backup(problem: Problem, alphas: Table, actions: Array, edges: Array) -> Table:
@@ -57,14 +53,14 @@ class Sweeps(NamedTuple):
     """A controller sorted into groups of nodes that share an action, for many quick sweeps.
 
     Attributes:
-        members: the nodes of each of the first `count` groups, padded with an index out of range.
+        members: the nodes of each of the first `used` groups, padded with an index out of range.
     """
 
     problem: Problem
     edges: Int[Array, "N O"]
     actions: Int[Array, " G"]
     members: Int[Array, "G GROUP"]
-    count: Int[Array, ""]
+    used: Int[Array, ""]
 
     @classmethod
     def of(cls, problem: Problem, controller: Controller) -> "Sweeps":
@@ -91,7 +87,7 @@ class Sweeps(NamedTuple):
             future = problem.discount * problem.expect(transposed(seen), action)
             return table.at[members].set(transposed(future), mode="drop")
 
-        return lax.fori_loop(0, self.count, visit, jnp.zeros_like(alphas))
+        return lax.fori_loop(0, self.used, visit, jnp.zeros_like(alphas))
 
     def push(self, mass: Table) -> Table:
         """The transpose of `pull`: where `mass` goes in a step."""
@@ -103,7 +99,7 @@ class Sweeps(NamedTuple):
             moved = problem.discount * problem.predict(leaving, action)
             return _deliver(table, moved, problem.emissions[action], self.edges[members])
 
-        return lax.fori_loop(0, self.count, visit, jnp.zeros_like(mass))
+        return lax.fori_loop(0, self.used, visit, jnp.zeros_like(mass))
 
 
 def _deliver(
@@ -128,85 +124,3 @@ def _deliver(
         return table.at[targets].add(take(moved, nodes) * take(emissions, signs), mode="drop")
 
     return each_block(count, visit, table, size)
-
-
-def max_sweeps(discount: Array) -> Array:
-    """Enough for a factor of eps ** 4, so that even a vast penalty has died away."""
-    sweeps = 4 * jnp.log(jnp.finfo(discount.dtype).eps) / jnp.log(discount)
-    return jnp.minimum(sweeps + 1, 2**30).astype(jnp.int32)
-
-
-def sum_from_below(
-    step: Callable[[Table], Table], first: Table, counts: Array, discount: Array, precision: Array
-) -> Table:
-    """A lower bound, within `precision`, on first + step(first) + ..., in the rows that count.
-
-    `step` is a discounted average, so no later term leaves the range of the last (MacQueen, 1966).
-    """
-    tail, limit = discount / (1 - discount), max_sweeps(discount)
-
-    def measured(total: Table, term: Table, number: Any) -> Any:
-        least = jnp.where(counts, term.min(1), jnp.inf).min()
-        return total, term, number, least, jnp.where(counts, term.max(1), -jnp.inf).max()
-
-    def add_term(state: Any) -> Any:
-        term = step(state[1])
-        return measured(state[0] + term, term, state[2] + 1)
-
-    total, _, _, least, _ = lax.while_loop(
-        lambda state: (tail * (state[4] - state[3]) > precision) & (state[2] < limit),
-        add_term,
-        measured(first, first, jnp.int32(0)),
-    )
-    return total + tail * least
-
-
-def evaluate(
-    problem: Problem, controller: Controller, guess: Table, precision: Array, *, safe: bool = False
-) -> Table:
-    """The value of each node, from below. If `safe`, rounding cannot make it too high."""
-    rewards, counts = take(problem.rewards, controller.actions), controller.in_use()
-    eps, step = jnp.finfo(guess.dtype).eps, Sweeps.of(problem, controller).pull
-
-    def refine(state: Any) -> Any:
-        alphas = state[0]
-        residual = rewards + step(alphas) - alphas
-        if safe:
-            residual -= ROUNDINGS * eps * (jnp.abs(rewards) + step(jnp.abs(alphas)))
-        change = sum_from_below(step, residual, counts, problem.discount, precision)
-        alphas = jnp.where(counts[:, None], alphas + change, 0)
-        # A guess that was far off has left its rounding behind.
-        lost = eps * jnp.abs(change) > precision + 4 * eps * jnp.abs(alphas)
-        return alphas, (lost.any(1) & counts).any(), state[2] + 1
-
-    start = guess, jnp.array(True), jnp.int32(0)
-    return lax.while_loop(lambda state: state[1] & (state[2] < _MAX_REFINEMENTS), refine, start)[0]
-
-
-def differentiable(problem: Problem, controller: Controller, alphas: Table) -> Table:
-    """`alphas`, differentiated as the values of the same controller."""
-
-    def step(alphas: Table, params: tuple[Problem, Controller]) -> Table:
-        problem, controller = params
-        backed_up = backup(problem, alphas, controller.actions, controller.edges)
-        return jnp.where(controller.in_use()[:, None], backed_up, 0)
-
-    def solve(jacobian: Callable, b: Table, _: Table, params: tuple[Problem, Controller]) -> Table:
-        problem, controller = lax.stop_gradient(params)
-        counts, limit = controller.in_use()[:, None], max_sweeps(problem.discount)
-
-        sweeps = Sweeps.of(problem, controller)
-
-        def series(step: Callable) -> Callable:
-            def total(_: Any, b: Table) -> Table:
-                rtol = jnp.finfo(b.dtype).eps
-                inner = sum_series([step], jnp.where(counts, b, 0), limit, rtol).total
-                return jnp.where(counts, inner, b)
-
-            return total
-
-        return lax.custom_linear_solve(
-            lambda x: x - jacobian(x), b, series(sweeps.pull), series(sweeps.push)
-        )
-
-    return fixed_point(step, solve, alphas, (problem, controller))

@@ -23,7 +23,7 @@ _NARROW = 256
 
 
 class _Vectors(NamedTuple):
-    """The first `count` columns of `values`.
+    """The first `used` columns of `values`.
 
     Attributes:
         plans: for each, its action and then its edge for each observation.
@@ -33,12 +33,12 @@ class _Vectors(NamedTuple):
 
     values: Float[Array, "S N"]
     plans: Int[Array, "N 1+O"]
-    count: Array
+    used: Array
     loss: Float[Array, " S"]
     fits: Array
 
     def best_at(self, belief: Array) -> Array:
-        in_use = jnp.arange(len(self.plans)) < self.count
+        in_use = jnp.arange(len(self.plans)) < self.used
         return jnp.where(in_use, dot(belief, self.values), -jnp.inf).argmax().astype(jnp.int32)
 
 
@@ -101,18 +101,16 @@ def _plan(problem: Problem, tol: Array, horizon: int, size: int) -> tuple[Array,
                 seen = problem.emissions[action, sign][:, None] * later.values
                 values = problem.discount * problem.expect(seen, action)
                 options = zero._replace(values=values, plans=plans.at[:, 1 + sign].set(places))
-                return prune(
-                    total, prune(options._replace(count=later.count, fits=total.fits), zero)
-                )
+                return prune(total, prune(options._replace(used=later.used, fits=total.fits), zero))
 
             paid = nothing + problem.rewards[action][:, None]
             loss = problem.discount * problem.expect(later.loss[:, None], action)[:, 0]
-            first = _Vectors(paid, plans.at[:, 0].set(action), zero.count, loss, union.fits)
+            first = _Vectors(paid, plans.at[:, 0].set(action), zero.used, loss, union.fits)
             return prune(_joined(union, lax.fori_loop(0, num_signs, add_sign, first)), zero)
 
-        empty = zero._replace(count=jnp.int32(0), fits=later.fits)
+        empty = zero._replace(used=jnp.int32(0), fits=later.fits)
         found = lax.fori_loop(jnp.int32(0), jnp.int32(num_actions), add_action, empty)
-        rows = jnp.where(places < found.count, places, 0)
+        rows = jnp.where(places < found.used, places, 0)
         return found, (found.plans[rows], *found[2:])
 
     return lax.scan(step, zero, length=horizon)[1]
@@ -120,10 +118,10 @@ def _plan(problem: Problem, tol: Array, horizon: int, size: int) -> tuple[Array,
 
 def _joined(a: _Vectors, b: _Vectors) -> _Vectors:
     def join(x: Array, y: Array, axis: int) -> Array:
-        return lax.dynamic_update_slice_in_dim(jnp.concatenate([x, y], axis), y, a.count, axis)
+        return lax.dynamic_update_slice_in_dim(jnp.concatenate([x, y], axis), y, a.used, axis)
 
     tables = join(a.values, b.values, 1), join(a.plans, b.plans, 0)
-    return _Vectors(*tables, a.count + b.count, jnp.maximum(a.loss, b.loss), a.fits & b.fits)
+    return _Vectors(*tables, a.used + b.used, jnp.maximum(a.loss, b.loss), a.fits & b.fits)
 
 
 def _pruned_sums(a: _Vectors, b: _Vectors, slack: Array, size: int) -> _Vectors:
@@ -136,13 +134,13 @@ def _pruned_sums(a: _Vectors, b: _Vectors, slack: Array, size: int) -> _Vectors:
         """Add the best sum or, if rounding names one that is kept already, sum (i, j)."""
         best = a.best_at(belief), b.best_at(belief)
         same = (kept.plans == a.plans[best[0]] + b.plans[best[1]]).all(1)
-        i, j = select((same & (jnp.arange(size) < kept.count)).any(), (i, j), best)
-        values = kept.values.at[:, kept.count].set(a.values[:, i] + b.values[:, j])
-        plans = kept.plans.at[kept.count].set(a.plans[i] + b.plans[j])
-        return _Vectors(values, plans, kept.count + 1, kept.loss, kept.fits & (kept.count < size))
+        i, j = select((same & (jnp.arange(size) < kept.used)).any(), (i, j), best)
+        values = kept.values.at[:, kept.used].set(a.values[:, i] + b.values[:, j])
+        plans = kept.plans.at[kept.used].set(a.plans[i] + b.plans[j])
+        return _Vectors(values, plans, kept.used + 1, kept.loss, kept.fits & (kept.used < size))
 
     def test(kept: _Vectors, i: Array, j: Array, width: int) -> Verdict:
-        rivals, in_use = kept.values[:, :width], jnp.arange(width) < kept.count
+        rivals, in_use = kept.values[:, :width], jnp.arange(width) < kept.used
         # A lead within rounding is none, or copies would be kept without end.
         sizes = (jnp.abs(a.values[:, i]) + jnp.abs(b.values[:, j]))[:, None] + jnp.abs(rivals)
         leads = (
@@ -153,7 +151,7 @@ def _pruned_sums(a: _Vectors, b: _Vectors, slack: Array, size: int) -> _Vectors:
     def examine(state: tuple[_Vectors, Array, Array]) -> tuple[_Vectors, Array, Array]:
         kept, i, j = state
         is_needed, belief, excess = lax.switch(
-            (kept.count > jnp.array(widths)).sum(),
+            (kept.used > jnp.array(widths)).sum(),
             [functools.partial(test, kept, i, j, width) for width in widths],
         )
         return lax.cond(
@@ -161,16 +159,16 @@ def _pruned_sums(a: _Vectors, b: _Vectors, slack: Array, size: int) -> _Vectors:
             lambda: (with_best_at(belief, kept, i, j), i, j),
             lambda: (
                 kept._replace(loss=jnp.maximum(kept.loss, excess + slack)),
-                i + (j + 1) // b.count,
-                (j + 1) % b.count,
+                i + (j + 1) // b.used,
+                (j + 1) % b.used,
             ),
         )
 
     zero = jnp.int32(0)
     empty = _Vectors(a.values[:, :size] * 0, a.plans[:size] * 0, zero, 0 * a.loss, a.fits & b.fits)
     kept, _, _ = lax.while_loop(
-        lambda state: (state[1] < a.count) & state[0].fits,
+        lambda state: (state[1] < a.used) & state[0].fits,
         examine,
         (with_best_at(jnp.ones_like(a.values[:, 0]), empty, zero, zero), zero, zero),
     )
-    return kept._replace(count=jnp.minimum(kept.count, size), loss=kept.loss + a.loss + b.loss)
+    return kept._replace(used=jnp.minimum(kept.used, size), loss=kept.loss + a.loss + b.loss)

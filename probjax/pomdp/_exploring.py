@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import entr
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from probjax._numerics.linalg import dot
+from probjax._numerics.linalg import dot, unless_zero
 from probjax.mdp._dynamics import take
 from probjax.pomdp._blocks import best_among, written
 from probjax.pomdp._growing import Nodes
@@ -35,7 +34,7 @@ _PLANS = np.array(
 )
 _SLIPS = np.array([0, 0.05, 0.2])
 _CURIOSITIES = np.array([0, 0.2, 0.5])
-_IMPATIENCE = 0.95
+_IMPATIENCE, _LEAST_NATS, _CERTAIN = 0.95, 0.01, 0.999
 
 
 class Explorer(NamedTuple):
@@ -56,14 +55,14 @@ class Explorer(NamedTuple):
         states = jnp.arange(len(problem.initial))
         places = states[:, None] if problem.successors is None else problem.successors
         absorbing = ~((problem.probs > 0) & (places != states)).any((0, 1))
-        noise = entr(problem.emissions).sum(1)
+        noise = _entropy(problem.emissions)
         return cls(Simulator.of(problem), q_values.argmax(0).astype(jnp.int32), noise, absorbing)
 
     def most_telling(self, beliefs: Float[Array, "P S"], otherwise: Int[Array, " P"]) -> Array:
         """The action whose observation says most about the state, if that is not `otherwise`."""
         chances = dot(self.simulator.problem.emissions, beliefs.T)
-        told = entr(chances).sum(1) - dot(self.noise, beliefs.T)
-        is_better = told.max(0) > told[otherwise, jnp.arange(len(beliefs))] + 0.01
+        told = _entropy(chances) - dot(self.noise, beliefs.T)
+        is_better = told.max(0) > told[otherwise, jnp.arange(len(beliefs))] + _LEAST_NATS
         return jnp.where(is_better, told.argmax(0), otherwise).astype(jnp.int32)
 
 
@@ -96,7 +95,7 @@ def explore(
         (states, beliefs), turned, trail, counts = state
         slip, choice, move, look, turn, start = uniforms[t]
         trail = written(trail, beliefs[None], t % STRETCH)
-        best = best_among(nodes.alphas, nodes.controller.count, beliefs)[1]
+        best = best_among(nodes.alphas, nodes.controller.used, beliefs)[1]
         sought, random = take(routes, (states, seekers)), (choice * num_actions).astype(jnp.int32)
         options = [nodes.controller.actions[best], explorer.informed[states], sought, random]
         turned |= jnp.where(paths < _NUM_SEEKERS, sought < 0, turn < turn_rates)
@@ -107,7 +106,7 @@ def explore(
         )
 
         # A path that has nothing left to learn or do starts again.
-        is_over = explorer.absorbing[states] & (take(beliefs, (paths, states)) > 0.999)
+        is_over = explorer.absorbing[states] & (take(beliefs, (paths, states)) > _CERTAIN)
         moved = simulator.move(Walkers(states, beliefs), actions, move)[0]
         walkers, seen = simulator.observe(moved, actions, look)
         turned = (turned | ((paths < _NUM_SEEKERS) & (seen == targets[seekers]))) & ~is_over
@@ -125,6 +124,10 @@ def explore(
     trail = jnp.zeros((STRETCH, *walkers.beliefs.shape), dtype)
     state = walkers, jnp.zeros(NUM_PATHS, bool), trail, jnp.zeros_like(sightings)
     return lax.fori_loop(jnp.int32(0), stop, step, state)[2:]
+
+
+def _entropy(probs: Float[Array, "A O N"]) -> Float[Array, "A N"]:
+    return -(probs * unless_zero(jnp.log, probs)).sum(1)
 
 
 def _among(choices: np.ndarray, uniforms: Array) -> Array:

@@ -44,7 +44,7 @@ def grow(
     dtype, signs = trail.dtype, problem.emissions.reshape(-1, trail.shape[-1])
     # An observation that a belief rules out still needs an edge, for the other states.
     _, defaults = best_for_many(
-        lambda places: best_among(nodes.alphas, nodes.controller.count, take(signs, places)),
+        lambda places: best_among(nodes.alphas, nodes.controller.used, take(signs, places)),
         jnp.int32(len(signs)),
         len(signs),
         dtype,
@@ -57,7 +57,7 @@ def grow(
         gains = (alphas * beliefs).sum(1) - current > least_gain + rounding
         same = (actions[:, None] == actions) & (edges[:, None] == edges).all(-1) & gains
         is_new = gains & ~jnp.tril(same, -1).any(1)
-        work = (num_rows.astype(dtype) * nodes.controller.count) * beliefs.shape[1]
+        work = (num_rows.astype(dtype) * nodes.controller.used) * beliefs.shape[1]
         return _appended(nodes, (actions, edges, alphas, beliefs), is_new), work
 
     nodes, work = lax.scan(step, nodes, trail, reverse=True)
@@ -69,7 +69,7 @@ def _best_nodes(
 ) -> tuple[Int[Array, " P"], Int[Array, "P O"], Float[Array, " P"], Array]:
     """The best action and edges for each belief, its value so far, and the outcomes searched."""
     _, num_signs, num_states = problem.emissions.shape
-    count, predicted = nodes.controller.count, problem.each_action(problem.predict, beliefs)
+    count, predicted = nodes.controller.used, problem.each_action(problem.predict, beliefs)
     chances = dot(problem.emissions, predicted)
     predicted = transposed(predicted.swapaxes(0, 1).reshape(num_states, -1))
     # Only the possible outcomes are searched. In a large model they are usually few.

@@ -10,7 +10,8 @@ from jaxtyping import Float
 
 from probjax._numerics.fixed_point import fixed_point, solve_contraction
 from probjax._numerics.linalg import dot
-from probjax.pomdp._controller import ROUNDINGS, max_sweeps
+from probjax.pomdp._controller import ROUNDINGS
+from probjax.pomdp._evaluation import max_sweeps
 from probjax.pomdp._problem import Problem
 
 QValues = Float[Array, "A S"]

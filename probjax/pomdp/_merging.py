@@ -15,7 +15,8 @@ from jaxtyping import Float, Int
 from probjax._core.batching import select
 from probjax.mdp._dynamics import take
 from probjax.pomdp._blocks import best_among, best_for_many, whole_blocks
-from probjax.pomdp._controller import ROUNDINGS, Controller, Sweeps, Table, evaluate
+from probjax.pomdp._controller import ROUNDINGS, Controller, Sweeps, Table
+from probjax.pomdp._evaluation import evaluate
 from probjax.pomdp._growing import Nodes
 from probjax.pomdp._problem import Problem
 
@@ -28,21 +29,21 @@ _MAX_FLOW_STEPS = 200
 
 
 class _Selection(NamedTuple):
-    """The first `count` nodes of `order` stay. Each node gives way to the one at its `place`."""
+    """The first `used` nodes of `order` stay. Each node gives way to the one at its `place`."""
 
     order: Int[Array, " N"]
-    count: Int[Array, ""]
+    used: Int[Array, ""]
     places: Int[Array, " N"]
 
     def of(self, controller: Controller) -> Controller:
         edges = take(self.places, take(controller.edges, self.order))
-        return Controller(take(controller.actions, self.order), edges, self.count)
+        return Controller(take(controller.actions, self.order), edges, self.used)
 
 
 def merge(problem: Problem, nodes: Nodes, max_nodes: int, precision: Array) -> tuple[Nodes, Array]:
     """At most `max_nodes` nodes, evaluated to `precision`, and their value at the start."""
     before, root = nodes.best_at(problem.initial)
-    weights = jnp.where(nodes.controller.in_use(), _WITNESS_WEIGHT / nodes.controller.count, 0)
+    weights = jnp.where(nodes.controller.in_use(), _WITNESS_WEIGHT / nodes.controller.used, 0)
     starts = (weights[:, None].astype(before.dtype) * nodes.witnesses).at[root].add(problem.initial)
     size = whole_blocks(max_nodes)
 
@@ -92,7 +93,7 @@ def _select(
 
     everyone = jnp.arange(len(starts), dtype=jnp.int32)
     everyone = jnp.where(controller.in_use(), everyone, 0)
-    unmerged = _Selection(everyone, controller.count, everyone)
+    unmerged = _Selection(everyone, controller.used, everyone)
     return lax.fori_loop(0, jnp.where(cautious, 1, _PASSES), refine, (starts, unmerged))[1]
 
 
@@ -100,7 +101,7 @@ def _choose(
     nodes: Nodes, flows: Float[Array, "N S"], max_nodes: int, cautious: Array
 ) -> _Selection:
     """Keep the nodes that would take over most of the flow."""
-    alphas, count, size = nodes.alphas, nodes.controller.count, len(flows)
+    alphas, count, size = nodes.alphas, nodes.controller.used, len(flows)
 
     def heirs(places: Array) -> tuple[Array, Array]:
         own = take(alphas, places)

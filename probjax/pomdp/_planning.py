@@ -12,7 +12,7 @@ from probjax._core.kernel import full_precision, kernel, raise_unless, warn_unle
 from probjax._numerics.linalg import dot
 from probjax.mdp._planning import solve_checked
 from probjax.pomdp._arguments import MODEL
-from probjax.pomdp._controller import differentiable
+from probjax.pomdp._evaluation import differentiable
 from probjax.pomdp._exact import solve_exactly
 from probjax.pomdp._informed import upper_bound
 from probjax.pomdp._model import POMDP, FiniteSolution, Solution, fully_observed
@@ -38,8 +38,9 @@ def solve(
         key: it draws the beliefs at which the policy is improved.
         model: the POMDP, with a discount below 1.
         max_alphas: the most alpha vectors to keep.
-        tol: the search ends when several rounds together close less than this share of the gap
-            between the bounds. 0 makes exactly `max_iters` rounds.
+        tol: the search ends when several rounds together gain less than this share of the gap
+            between the bounds or, if that is less, of all the gain so far. 0 makes exactly
+            `max_iters` rounds.
         max_iters: the most rounds to make. Each backs up 512 beliefs.
         progress: whether to show a progress bar.
 
@@ -66,7 +67,7 @@ def solve(
     values = dot(alphas, problem.initial)
     bounds = values[values.argmax()], upper_bound(problem, informed)
     return Solution(
-        alphas, controller.actions[rows], *bounds, controller.count, num_iters, converged
+        alphas, controller.actions[rows], *bounds, controller.used, num_iters, converged
     )
 
 

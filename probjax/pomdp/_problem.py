@@ -14,12 +14,16 @@ from probjax.pomdp._model import POMDP, fully_observed
 
 # Sums over this many successors or observations are written out, as one vector loop.
 _FEW = 32
+_SHORTCUT_WIDTH, _SHORTCUT_STATES = 8, 200
 
 
 class Problem(NamedTuple):
-    """Attributes:
-    probs: of each of the B successors, which are all the states if `successors` is None.
-    rewards: their expectation.
+    """A POMDP with the states on the last axis.
+
+    Attributes:
+        probs: of each of the B successors, which are all the states if `successors` is None.
+        rewards: their expectation.
+        shortcut: the likeliest few of dense `probs`, their successors, and whether those are all.
     """
 
     initial: Float[Array, " S"]
@@ -28,6 +32,7 @@ class Problem(NamedTuple):
     emissions: Float[Array, "A O S"]
     rewards: Float[Array, "A S"]
     discount: Float[Array, ""]
+    shortcut: tuple[Array, Array, Array] | None = None
 
     @classmethod
     def of(cls, model: POMDP) -> "Problem":
@@ -43,14 +48,33 @@ class Problem(NamedTuple):
             model.discount,
         )
 
+    def with_shortcut(self) -> "Problem":
+        """For a large dense model that may be mostly zeros. Those then have no derivative."""
+        if self.successors is not None or len(self.initial) < _SHORTCUT_STATES:
+            return self
+        probs, successors = lax.top_k(self.probs.mT, _SHORTCUT_WIDTH + 1)
+        is_all = (probs[..., -1] == 0).all()
+        return self._replace(shortcut=(probs[..., :-1].mT, successors[..., :-1].mT, is_all))
+
+    def _either(self, move: Callable, shortcut: tuple, columns: Array, action: Array) -> Array:
+        dense = self._replace(shortcut=None)
+        sparse = dense._replace(probs=shortcut[0], successors=shortcut[1])
+        return lax.cond(
+            shortcut[2], lambda: move(sparse, columns, action), lambda: move(dense, columns, action)
+        )
+
     def expect(self, values: Float[Array, "S K"], action: Array) -> Float[Array, "S K"]:
         """The expectation of each column at the next state."""
+        if self.shortcut:
+            return self._either(Problem.expect, self.shortcut, values, action)
         if self.successors is None:
             return dot(self.probs[action].T, values)
         return sum_of_rows(self.probs[action].T[..., None], values, self.successors[action].T)
 
     def predict(self, beliefs: Float[Array, "S K"], action: Array) -> Float[Array, "S K"]:
         """For each column, the distribution of the next state."""
+        if self.shortcut:
+            return self._either(Problem.predict, self.shortcut, beliefs, action)
         if self.successors is None:
             return dot(self.probs[action], beliefs)
         moves = (self.probs[action][..., None] * beliefs).reshape(-1, beliefs.shape[1])

@@ -11,7 +11,8 @@ from probjax._core.batching import select
 from probjax._core.progress import ProgressBar
 from probjax._numerics.linalg import dot
 from probjax.pomdp._blocks import whole_blocks
-from probjax.pomdp._controller import ROUNDINGS, Controller, evaluate, sum_from_below
+from probjax.pomdp._controller import ROUNDINGS, Controller
+from probjax.pomdp._evaluation import evaluate, sum_from_below
 from probjax.pomdp._exploring import MAX_DEPTH, NUM_PATHS, STRETCH, Explorer, explore
 from probjax.pomdp._growing import Nodes, grow
 from probjax.pomdp._informed import QValues, informed_values, upper_bound
@@ -88,11 +89,15 @@ class _State(NamedTuple):
 
 
 def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Settings) -> Found:
+    problem = problem.with_shortcut()
     informed = informed_values(problem)
     upper, explorer = upper_bound(problem, informed), Explorer.of(problem, informed)
     eps, discount = jnp.finfo(upper.dtype).eps, problem.discount
     size = whole_blocks(settings.max_alphas)
     bar = ProgressBar("solve", settings.max_iters) if settings.progress else None
+
+    blind = _blind(problem, settings.max_alphas, eps * jnp.abs(upper))
+    blind_value = blind.best_at(problem.initial)[0]
 
     def rounding(lower: Array) -> Array:
         return eps * jnp.maximum(jnp.abs(upper), jnp.abs(lower))
@@ -111,12 +116,12 @@ def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Sett
         )
         roomy = state.nodes.resized(size + NUM_PATHS * STRETCH)
         grown, work = grow(problem, roomy, trail, precision * (1 - discount))
-        work += merging_work(problem, grown.controller.count)
+        work += merging_work(problem, grown.controller.used)
         nodes, value = merge(problem, grown, settings.max_alphas, precision)
         best, lower = select(value > state.lower, (nodes, value), (state.best, state.lower))
 
         gap, noise = upper - lower, 4 * ROUNDINGS * rounding(lower) / (1 - discount)
-        has_risen = lower - state.idling.value > tol * gap + noise
+        has_risen = lower - state.idling.value > tol * jnp.minimum(gap, lower - blind_value) + noise
         idling = select(has_risen, _Idling.since(lower), state.idling.after(work, state.descent))
         descent = state.descent.next(seen, ~has_risen & (discount**depth > _NEGLIGIBLE))
         converged = (idling.is_over(discount) | ~(gap > noise)) & (tol != 0)
@@ -124,14 +129,14 @@ def search(key: PRNGKeyArray, problem: Problem, tol: Array | int, settings: Sett
             bar.tick()
         return _State(nodes, best, lower, descent, idling, state.num_iters + 1, converged)
 
-    nodes = _blind(problem, settings.max_alphas, eps * jnp.abs(upper))
-    lower, zero = nodes.best_at(problem.initial)[0], jnp.int32(0)
+    zero = jnp.int32(0)
     unseen = jnp.zeros(problem.emissions.shape[1], upper.dtype)
     descent = _Descent(zero, zero + STRETCH, zero + STRETCH, unseen)
+    idling = _Idling.since(blind_value)
     end = lax.while_loop(
         lambda state: ~state.converged & (state.num_iters < settings.max_iters),
         run_round,
-        _State(nodes, nodes, lower, descent, _Idling.since(lower), zero, jnp.array(False)),
+        _State(blind, blind, blind_value, descent, idling, zero, jnp.array(False)),
     )
     if bar:
         bar.close(end.num_iters)

@@ -47,7 +47,8 @@ def find_witness(leads: Float[Array, "S K"], counts: Bool[Array, " K"]) -> Verdi
         return ~state[0].is_found & (state[0].excess > 0).any() & (state[1] < len(_THRESHOLDS))
 
     nearest = leads[:, jnp.where(counts, relative.max(0), jnp.inf).argmin()]
-    return lax.while_loop(is_open, attempt, (Verdict(jnp.array(False), units, nearest), 0))[0]
+    start = Verdict(jnp.array(False), units, nearest), jnp.int32(0)
+    return lax.while_loop(is_open, attempt, start)[0]
 
 
 def _simplex(

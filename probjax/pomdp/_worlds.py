@@ -1,5 +1,6 @@
 """From a world, which says what happens, to a POMDP, which also says what it is worth."""
 
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
@@ -32,4 +33,4 @@ def from_world(world: World, rewards: Float[Array, "S ..."], discount: float | A
     for name, axes in {"transitions": ("S", "A", "S"), "emissions": ("S", "O")}.items():
         if (table := getattr(world, name)).ndim > len(axes):
             raise checks.shape_error(f"world.{name}", table, f"[{', '.join(axes)}], without time")
-    return POMDP(world.initial, world.transitions, world.emissions, rewards, discount)
+    return POMDP(world.initial, world.transitions, world.emissions, rewards, jnp.asarray(discount))

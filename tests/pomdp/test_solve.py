@@ -81,6 +81,13 @@ def test_rewards_that_would_overflow_are_refused():
         pomdp.solve(KEY, tiger(penalty=1e37))
 
 
+@pytest.mark.parametrize("width", [3, 20])
+def test_a_large_dense_model_is_solved_whether_or_not_it_is_mostly_zeros(width):
+    model = random_pomdp(np.random.default_rng(0), 200, 2, 2, width, discount=0.5)
+    model = model.replace(transitions=reference.tables(model).transitions)
+    assert_sound(model, pomdp.solve(KEY, model, max_alphas=32, tol=0, max_iters=2))
+
+
 def test_a_long_detour_for_information_is_found():
     model, discount = signpost(9), 0.95
     plan = pomdp.solve(KEY, model)
