@@ -46,7 +46,18 @@ def posteriors(size, num_actions, num_steps):
     return workload(pj.decision.state_posteriors, theirs, (world, *history))
 
 
-def utility(size, num_actions, num_steps, horizon):
+def many_posteriors(size, num_actions, shape):
+    world, _, *histories = problem(size, num_actions, shape)
+
+    def theirs(world, observations, actions):
+        belief = dynamax_pass("hmm_filter", world, observations, actions).filtered_probs[-1]
+        return belief @ world.transitions[:, actions[-1]]
+
+    ours = jax.jit(jax.vmap(pj.decision.next_state_posterior, (None, 0, 0)))
+    return workload(ours, jax.vmap(theirs, (None, 0, 0)), (world, *histories))
+
+
+def utility(size, num_actions, num_steps, horizon, transform=lambda function: function):
     world, policy, observations, actions = problem(size, num_actions, num_steps)
     prizes = jnp.linspace(-1, 2, size)
 
@@ -61,7 +72,16 @@ def utility(size, num_actions, num_steps, horizon):
         values = jax.lax.fori_loop(1, horizon, lambda _, v: prizes + moves @ v, prizes)
         return belief @ (world.transitions @ values)
 
-    return workload(jax.jit(ours), theirs, (world, policy, observations, actions))
+    return workload(
+        jax.jit(transform(ours)), transform(theirs), (world, policy, observations, actions)
+    )
+
+
+def slope_in_emissions(function):
+    def slope(world, *rest):
+        return jax.grad(lambda world: function(world, *rest)[0])(world).emissions
+
+    return slope
 
 
 def em(size, num_actions, shape):
@@ -94,6 +114,12 @@ WORKLOADS = {
 } | {
     "decision expected utility, S=64, A=4, 1,000 steps and 100 ahead": partial(
         utility, 64, 4, 1000, 100
+    ),
+    "decision gradient of expected utility, S=16, A=4, 1,000 steps and 100 ahead": partial(
+        utility, 16, 4, 1000, 100, slope_in_emissions
+    ),
+    "decision next state, S=8, A=3, vmap over 1,000 histories of 100 steps": partial(
+        many_posteriors, 8, 3, (1000, 100)
     ),
     "decision EM, S=8, A=3, 500 episodes of 100 steps": partial(em, 8, 3, (500, 100)),
 }

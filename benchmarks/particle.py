@@ -111,7 +111,7 @@ def filtering(system, num_steps, number):
         (key, world, jnp.asarray(y)),
         lambda result: result.means,
         {"numpy": numpy, "cuthbert": cuthbert},
-        None,
+        2,
         tolerance=10 / number**0.5,
     )
 

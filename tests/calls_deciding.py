@@ -34,6 +34,8 @@ def decision_calls():
     counts = counts.replace(initial=np.array([0.3, 0.7]))
     ahead, em = {"policy": policy, "horizon": 3}, {"max_iters": 300, "tol": 1e-14}
     fit, choice = [*fields, (), (301,), (), ()], (world, utility, seen, taken[:2])
+    # Differences do not see a change in the chance of a draw, and a nudge leaves this world alone.
+    even = jax.tree.map(lambda table: np.full(table.shape, 1 / table.shape[-1]), world)
     prize = Partial(last_prize, jnp.array([1.0, 3]))
     return {
         decision.log_likelihood: ((world, seen, taken), {}, [()]),
@@ -49,7 +51,7 @@ def decision_calls():
         decision.expected_utility: (choice, ahead, [(2,)]),
         decision.best_action: (choice, {}, [()]),
         decision.estimate_utility: (
-            (key, world, prize, seen, taken[:2]),
+            (key, even, prize, seen, taken[:2]),
             {"num_samples": 20, **ahead},
             [(2,), (2,)],
         ),

@@ -1,6 +1,5 @@
 """Branches and loops that stay cheap under `vmap`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -72,6 +71,5 @@ def map_members(function: Callable[..., T], axes: Any, arguments: tuple) -> T:
 def member_by_member(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, whose members `vmap` takes in turn on a CPU. It must not be differentiated."""
     function = jax.jit(function)
-    return functools.partial(
-        lax.platform_dependent, cpu=jax.custom_batching.sequential_vmap(function), default=function
-    )
+    in_turn: Any = jax.custom_batching.sequential_vmap(function)
+    return lambda *arguments: lax.platform_dependent(*arguments, cpu=in_turn, default=function)

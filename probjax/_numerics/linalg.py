@@ -109,11 +109,16 @@ def repeated(matrix: Float[Array, "*T I J"], length: int) -> Float[Array, "T I J
     return lax.optimization_barrier(rows).reshape(length, *matrix.shape)
 
 
-def columns(x: Float[Array, "N D"]) -> Float[Array, "D N"]:
+def transposed(x: Float[Array, "I J"]) -> Float[Array, "J I"]:
     """x.T, really stored so. Left to itself, XLA reads it with a stride at every use."""
+    return lax.optimization_barrier(x.T.reshape(-1)).reshape(x.shape[::-1])
+
+
+def columns(x: Float[Array, "N D"]) -> Float[Array, "D N"]:
+    """`transposed`, for many points."""
     if x.shape[1] <= _FEW_COLUMNS:
         return lax.optimization_barrier(jnp.stack([x[:, i] for i in range(x.shape[1])]))
-    return lax.optimization_barrier(x.T.reshape(-1)).reshape(x.shape[::-1])
+    return transposed(x)
 
 
 def gram(root: Float[Array, "... J I"]) -> Float[Array, "... I I"]:

@@ -37,12 +37,8 @@ def _is_table(array: Array, rank: int) -> bool:
 
 def _check_policy(name: str, policy: Array, arguments: Arguments) -> Array:
     shape = num_symbols(arguments["world"]), num_actions(arguments["world"])
-    if jnp.shape(policy) == shape[:1]:
-        actions = as_indices(name, policy)
-        checks.require_indices(name, actions, 0, shape[1])
-        return jnp.eye(shape[1], dtype=policy.dtype)[actions]
     if not _is_table(policy, 2) or jnp.shape(policy)[-2:] != shape:
-        raise checks.shape_error(name, policy, f"[O, A] = {shape}, [T, O, A], or actions [O]")
+        raise checks.shape_error(name, policy, f"[O, A] = {shape}, or [T, O, A]")
     return checks.normalized(name, policy)
 
 

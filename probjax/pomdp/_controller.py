@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from probjax._numerics.linalg import dot
+from probjax._numerics.linalg import dot, transposed
 from probjax._numerics.scan import map_chunks
 from probjax.mdp._dynamics import IN_BOUNDS, take
 from probjax.pomdp._blocks import BLOCK, each_block, places_of
-from probjax.pomdp._problem import Problem, sum_of_rows, transposed
+from probjax.pomdp._problem import Problem, sum_of_rows
 
 # A backup is taken to be off by at most this many eps of the size of its terms.
 ROUNDINGS = 2

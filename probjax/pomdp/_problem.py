@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from probjax._numerics.linalg import dot, fold
+from probjax._numerics.linalg import dot, fold, transposed
 from probjax.mdp._bellman import prepare
 from probjax.mdp._dynamics import IN_BOUNDS, take
 from probjax.pomdp._model import POMDP, fully_observed
@@ -93,11 +93,6 @@ class Problem(NamedTuple):
             return jnp.where(actions == action, move(stored, action), moved)
 
         return transposed(lax.fori_loop(0, len(self.rewards), add, jnp.zeros_like(stored)))
-
-
-def transposed(table: Float[Array, "I J"]) -> Float[Array, "J I"]:
-    """Really stored so, that its rows can be gathered as vectors."""
-    return lax.optimization_barrier(table.T.reshape(-1)).reshape(table.shape[::-1])
 
 
 def sum_of_rows(

@@ -77,6 +77,24 @@ def test_derivatives_are_right_at_zeros(float64):
     np.testing.assert_allclose(derivatives(ours), differences(theirs), rtol=1e-5)
 
 
+@pytest.mark.parametrize("has_zeros", [pytest.param(False, marks=pytest.mark.old_jax), True])
+def test_derivatives_of_the_last_belief_by_either_path(float64, has_zeros):
+    rng, start = np.random.default_rng(0), as_numpy(random_world(0)[0])
+    if has_zeros:
+        start = start.replace(initial=np.eye(3)[0], transitions=np.eye(3)[[[0, 1], [1, 2], [2, 0]]])
+        start = as_numpy(start)
+    direction, weights = sum_free(rng, start), rng.normal(size=3)
+
+    def ours(t):
+        return weights @ decision.next_state_posterior(moved(start, direction, t), SEEN, TAKEN)
+
+    def theirs(t):
+        joint = reference.posterior(tables(moved(start, direction, t)), SEEN, TAKEN, 4, None)
+        return weights @ reference.marginals(joint)[-1]
+
+    np.testing.assert_allclose(derivatives(ours), differences(theirs, 2e-5), rtol=1e-4)
+
+
 def test_a_state_far_behind_recovers():
     world = World([0.5, 0.5], STAY_OR_FLIP, [[0.9, 0.1, 0], [0.1, 0.8, 0.1]])
     stay = np.zeros(201, int)
@@ -93,7 +111,7 @@ def test_a_state_far_behind_recovers():
 
 # The chain applies a few small matrices, a few large ones and many in different ways.
 @pytest.mark.parametrize(
-    ("states", "actions", "length"), [(3, 2, 100_000), (9, 3, 4000), (3, 11, 4000)]
+    ("states", "actions", "length"), [(3, 2, 100_000), (9, 3, 4000), (3, 11, 4000), (9, 20, 4000)]
 )
 def test_long_histories(states, actions, length):
     world, policy = random_world(3, states=states, actions=actions)

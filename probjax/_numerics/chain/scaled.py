@@ -21,7 +21,7 @@ from probjax._numerics.chain.lanes import (
     walk,
 )
 from probjax._numerics.chain.problem import Chain, Posterior
-from probjax._numerics.linalg import dot, fold, inner, larger
+from probjax._numerics.linalg import dot, fold, inner, larger, transposed
 from probjax._numerics.mixing import exp_of_non_positive
 from probjax._numerics.scan import entry
 
@@ -176,8 +176,12 @@ def _move(chain: Chain, own: Array | None, messages: Array, *, back: bool) -> Ar
     if len(own) == 1:
         return _apply(facing(entry(chain.transition, own[0])), messages)
     if _has_many_choices(chain):
-        matrices = facing(chain.transition.at[own].get(mode="promise_in_bounds"))
-        return (matrices * messages.T[:, None]).sum(2).T
+        matrices = chain.transition.at[own].get(mode="promise_in_bounds")
+        if len(messages) <= _INLINE_STATES:
+            return (facing(matrices) * messages.T[:, None]).sum(2).T
+        rows = transposed(messages)
+        moved = dot(matrices, rows[..., None]) if back else dot(rows[:, None], matrices)
+        return lax.optimization_barrier(moved.reshape(rows.shape)).T
     if len(messages) > _INLINE_STATES:
         stacked = facing(chain.transition).reshape(-1, len(messages))
         options = list(dot(stacked, messages).reshape(-1, *messages.shape))
