@@ -65,7 +65,7 @@ class Blocks(NamedTuple):
         return start, stop - start
 
     def read(self, xs: T, index: Array) -> T:
-        return _window(xs, self.span(index)[0], self.size)
+        return window(xs, self.span(index)[0], self.size)
 
     def write(self, ys: T, parts: T, index: Array) -> T:
         """`ys` with this block's steps taken from `parts`."""
@@ -74,8 +74,8 @@ class Blocks(NamedTuple):
         def write(y: Array, part: Array) -> Array:
             if self.length % self.size:
                 is_own = (jnp.arange(self.size) < count).reshape(-1, *[1] * (y.ndim - 1))
-                part = jnp.where(is_own, part, _window(y, start, self.size))
-            return _write(y, part, start)
+                part = jnp.where(is_own, part, window(y, start, self.size))
+            return written(y, part, start)
 
         return jax.tree.map(write, ys, parts)
 
@@ -94,12 +94,12 @@ def scan_blocks(
     blocks = Blocks(length, size)
     # Tracing the block once serves both to learn its shapes and to run it.
     block = jax.jit(block)
-    _, shapes = jax.eval_shape(block, init, _window(xs, 0, size), jnp.int32(0))
+    _, shapes = jax.eval_shape(block, init, window(xs, 0, size), jnp.int32(0))
 
     def advance(state: tuple[Carry, T], index: Array) -> tuple[tuple[Carry, T], None]:
         start, count = blocks.span(index)
         carry, parts = block(state[0], blocks.read(xs, index), count)
-        ys = jax.tree.map(lambda y, part: _write(y, part, start), state[1], parts)
+        ys = written(state[1], parts, start)
         return (carry, ys), None
 
     ys = jax.tree.map(lambda y: jnp.empty((length, *y.shape[1:]), y.dtype), shapes)
@@ -219,14 +219,20 @@ def _chunking(rows: Any, size: int) -> tuple[int, int, int]:
 
 def _chunk(rows: Any, index: Array, length: int, size: int) -> tuple[Array, Any]:
     start = jnp.minimum(index * size, length - size)
-    return start, _window(rows, start, size)
+    return start, window(rows, start, size)
 
 
-def _window(xs: Any, start: Array | int, size: int) -> Any:
+def window(xs: T, start: Array | int, size: int) -> T:
+    """`size` rows of each array, from `start` on."""
     return jax.tree.map(
         lambda x: lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False), xs
     )
 
 
-def _write(y: Array, part: Array, start: Array) -> Array:
-    return lax.dynamic_update_slice_in_dim(y, part, start, 0, allow_negative_indices=False)
+def written(ys: T, parts: Any, start: Array) -> T:
+    """Each array with the rows from `start` on replaced by its part."""
+
+    def write(y: Array, part: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(y, part, start, 0, allow_negative_indices=False)
+
+    return jax.tree.map(write, ys, parts)

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from probjax._core import checks
 from probjax._core.arguments import FRACTION
 from probjax._core.kernel import kernel, warn_unless
 from probjax.decision._arguments import (
@@ -15,7 +14,7 @@ from probjax.decision._arguments import (
 )
 from probjax.decision._future import Future, future_of
 from probjax.decision._history import last_belief
-from probjax.decision._world import World, emissions_at, transitions_at
+from probjax.decision._world import World, emissions_at, require_constant, transitions_at
 from probjax.mdp._bellman import prepare
 from probjax.mdp._chain import TOO_SLOW
 from probjax.mdp._finite import evaluate_stages
@@ -115,7 +114,7 @@ def _action_values(
     discount: Array | float,
 ) -> Float[Array, " A"]:
     if horizon is None:
-        _require_constant(world, policy)
+        require_constant(world, policy, ": no time axis is long enough for horizon=None")
     length, discount = len(observations), jnp.asarray(discount)
     future = future_of(world, policy, length, 1 if horizon is None else horizon - 1)
     transitions = transitions_at(world, length - 1)
@@ -142,14 +141,3 @@ def _forever(model: MDP, future: Future, arrivals: Float[Array, "A S"]) -> Float
 def _rewards(transitions: Float[Array, "*T S A S"], utility: Array) -> Float[Array, "*T S A"]:
     """The expected utility of one step."""
     return utility if utility.ndim == 2 else (transitions * utility).sum(-1)
-
-
-def _require_constant(world: World, policy: Array | None) -> None:
-    for name, table, axes in [
-        ("world.transitions", world.transitions, ["S", "A", "S"]),
-        ("world.emissions", world.emissions, ["S", "O"]),
-        ("policy", policy, ["O", "A"]),
-    ]:
-        if table is not None and table.ndim > len(axes):
-            wanted = f"[{', '.join(axes)}]: no time axis is long enough for horizon=None"
-            raise checks.shape_error(name, table, wanted)

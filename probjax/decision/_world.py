@@ -47,6 +47,17 @@ def policy_at(policy: Array, steps: slice) -> Float[Array, "*T O A"]:
     return _at("policy", policy, 2, steps)
 
 
+def require_constant(world: World, policy: Array | None, reason: str) -> None:
+    """Refuse a time axis. `reason` follows the shape wanted in the message."""
+    for name, table, axes in [
+        ("world.transitions", world.transitions, ["S", "A", "S"]),
+        ("world.emissions", world.emissions, ["S", "O"]),
+        ("policy", policy, ["O", "A"]),
+    ]:
+        if table is not None and table.ndim > len(axes):
+            raise checks.shape_error(name, table, f"[{', '.join(axes)}]{reason}")
+
+
 def _at(name: str, table: Array, rank: int, steps: int | slice) -> Array:
     """The entries for `steps`, or the whole table if it has no time axis."""
     if table.ndim == rank:

@@ -33,7 +33,7 @@ def filter(
     """Estimate p(s[t] | y[0], ..., y[t]) at every t, and the log-likelihood.
 
     Args:
-        observations: NaN among floats, and -1 among integers, marks a missing value.
+        observations: NaN marks a missing value, as does -1 if the world emits integers.
         actions: action t moves state t to t + 1. A last one, which moves nothing, may be given.
         resample_below: resample when the effective sample size falls below this share.
         statistic: a function of the state, whose means are then reported instead.

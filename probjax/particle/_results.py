@@ -29,7 +29,7 @@ class Filtered(Pytree):
     log_likelihood_error: Float[Array, ""]
 
 
-class Smoothed(Pytree):
+class Smoothed(Filtered):
     """Each state given all the observations. The fields are those of `Filtered`, except:
 
     Attributes:
@@ -37,15 +37,6 @@ class Smoothed(Pytree):
             pass through at each step.
         particles, weights: [N, T, ...] and [N], whole trajectories.
     """
-
-    means: Any
-    variances: Any
-    standard_errors: Any
-    effective_sample_size: Float[Array, " T"]
-    particles: Any
-    weights: Float[Array, " N"]
-    log_likelihood: Float[Array, ""]
-    log_likelihood_error: Float[Array, ""]
 
 
 class Posterior(Pytree):

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from probjax._numerics.linalg import dot
+from probjax._numerics.scan import window, written
 
 T = TypeVar("T")
 
@@ -24,19 +24,6 @@ def each_block(count: Array, visit: Callable[[Array, T], T], state: T, block: in
     """`state = visit(start, state)` for each block that has a row in use."""
     number = (count + block - 1) // block
     return lax.fori_loop(0, number, lambda i, state: visit(jnp.int32(i * block), state), state)
-
-
-def window(tree: T, start: Array, size: int = BLOCK) -> T:
-    return jax.tree.map(
-        lambda x: lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False), tree
-    )
-
-
-def written(tree: T, part: Any, start: Array) -> T:
-    def write(x: Array, y: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(x, y, start, 0, allow_negative_indices=False)
-
-    return jax.tree.map(write, tree, part)
 
 
 def places_of(flags: Bool[Array, " N"]) -> tuple[Int[Array, " N"], Int[Array, " N"], Array]:
@@ -58,7 +45,8 @@ def best_among(
     """
 
     def compare(start: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        block, places = window(alphas, start), start + jnp.arange(BLOCK, dtype=jnp.int32)[:, None]
+        block = window(alphas, start, BLOCK)
+        places = start + jnp.arange(BLOCK, dtype=jnp.int32)[:, None]
         counts = places < count if is_allowed is None else (places < count) & is_allowed(block)
         values = jnp.where(counts, dot(block, beliefs.T), -jnp.inf)
         top = values.max(0)

@@ -9,8 +9,9 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from probjax._numerics.linalg import dot, unless_zero
+from probjax._numerics.scan import written
 from probjax.mdp._dynamics import take
-from probjax.pomdp._blocks import best_among, written
+from probjax.pomdp._blocks import best_among
 from probjax.pomdp._growing import Nodes
 from probjax.pomdp._informed import QValues
 from probjax.pomdp._problem import Problem

@@ -8,8 +8,9 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._numerics.linalg import dot, transposed
+from probjax._numerics.scan import written
 from probjax.mdp._dynamics import take
-from probjax.pomdp._blocks import best_among, best_for_many, places_of, written
+from probjax.pomdp._blocks import best_among, best_for_many, places_of
 from probjax.pomdp._controller import ROUNDINGS, Controller, backup
 from probjax.pomdp._problem import Problem
 
