@@ -1,6 +1,19 @@
 """From belief to decision in JAX."""
 
-from probjax import decision, gmm, hmm, lds, lqg, mdp, nonlinear, particle, pomdp, problems
+from probjax import (
+    decision,
+    envs,
+    gmm,
+    hmm,
+    lds,
+    lqg,
+    mdp,
+    nonlinear,
+    particle,
+    pomdp,
+    problems,
+    rl,
+)
 from probjax._core.kernel import ConvergenceWarning
 from probjax._core.sequences import pad
 from probjax._numerics.em import Fit
@@ -11,6 +24,7 @@ __all__ = [
     "Fit",
     "Maximum",
     "decision",
+    "envs",
     "gmm",
     "hmm",
     "lds",
@@ -22,4 +36,5 @@ __all__ = [
     "particle",
     "pomdp",
     "problems",
+    "rl",
 ]

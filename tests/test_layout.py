@@ -19,6 +19,8 @@ LAYERS = [
     "pomdp",
     "lqg",
     "particle",
+    "envs",
+    "rl",
     "problems",
     "_demo",
     "__init__",
@@ -59,6 +61,6 @@ import sys, jax
 before = dict(jax.config.values)
 import probjax
 assert all(jax.config.values[name] == value for name, value in before.items())
-assert not {"matplotlib", "tqdm", "pandas", "gymnasium"} & set(sys.modules)
+assert not {"matplotlib", "tqdm", "pandas", "gymnasium", "optax"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

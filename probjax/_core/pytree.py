@@ -9,6 +9,9 @@ import numpy as np
 
 from probjax._core.arrays import as_floats, is_traced
 
+# The metadata of a field that is compiled in, such as a size. Its value must be hashable.
+STATIC = {"static": True}
+
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
 class Pytree:
@@ -17,21 +20,28 @@ class Pytree:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
-        names = [field.name for field in dataclasses.fields(cls)]  # pyright: ignore
+        fields = dataclasses.fields(cls)  # pyright: ignore
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        names = [field.name for field in fields if field.name not in fixed]
         keys = [jax.tree_util.GetAttrKey(name) for name in names]
 
-        def flatten(tree: Pytree) -> tuple[list[Any], None]:
-            return [getattr(tree, name) for name in names], None
+        def flatten(tree: Pytree) -> tuple[list[Any], tuple]:
+            settings = tuple([getattr(tree, name) for name in fixed])
+            return [getattr(tree, name) for name in names], settings
 
-        def unflatten(_: None, children: Any) -> Any:
+        def flatten_with_keys(tree: Pytree) -> tuple[Any, tuple]:
+            children, settings = flatten(tree)
+            return zip(keys, children, strict=True), settings
+
+        def unflatten(settings: tuple, children: Any) -> Any:
             # JAX rebuilds trees around arbitrary objects, so __init__ must not see them.
             tree = object.__new__(cls)
             tree.__dict__.update(zip(names, children, strict=True))
+            if fixed:
+                tree.__dict__.update(zip(fixed, settings, strict=True))
             return tree
 
-        jax.tree_util.register_pytree_with_keys(
-            cls, lambda tree: (zip(keys, flatten(tree)[0], strict=True), None), unflatten, flatten
-        )
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     @classmethod
     def required_fields(cls) -> list[str]:
@@ -70,6 +80,8 @@ class Model(Pytree):
         if self._names_axes():
             return
         for field in dataclasses.fields(self):  # pyright: ignore
+            if field.metadata.get("static"):
+                continue
             value = getattr(self, field.name)
             numeric = isinstance(value, int | float | list | tuple) or hasattr(value, "__array__")
             if callable(value):

@@ -10,6 +10,9 @@ from probjax._core.batching import any_in_batch
 
 R = TypeVar("R")
 
+# Up to this many entries, a product costs less than the loop that avoids it.
+_FEW = 256
+
 
 def spoil_unless(valid: Array, result: R) -> R:
     """`result`, or if not `valid` the same with NaN for floats, -1 for integers and False."""
@@ -17,12 +20,17 @@ def spoil_unless(valid: Array, result: R) -> R:
     floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
     # A product, unlike a selection, spoils the derivative too.
     factor = jnp.where(valid, 1, jnp.nan)
-    scaled = iter(_scale(floats, factor.astype(floats[0].dtype)) if floats else ())
+    if sum(leaf.size for leaf in floats) <= _FEW:
+        scaled = (leaf * factor.astype(leaf.dtype) for leaf in floats)
+    else:
+        scaled = iter(_scale(floats, factor.astype(floats[0].dtype)))
 
     def spoil(leaf: Array) -> Array:
         if jnp.issubdtype(leaf.dtype, jnp.floating):
             return next(scaled)
-        return leaf & valid if leaf.dtype == bool else jnp.where(valid, leaf, -1)
+        if jnp.issubdtype(leaf.dtype, jnp.signedinteger):
+            return jnp.where(valid, leaf, -1)
+        return leaf & valid if leaf.dtype == bool else leaf
 
     return structure.unflatten(map(spoil, leaves))
 
