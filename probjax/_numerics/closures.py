@@ -26,16 +26,19 @@ R = TypeVar("R")
 
 
 def opening(
-    replacements: Callable[[Arguments], Arguments],
+    replacements: Callable[[Arguments], Arguments], *, always: bool = False
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Under a transformation, hand a kernel `replacements(arguments)` in place of its own."""
+    """Under a transformation, hand a kernel `replacements(arguments)` in place of its own.
+
+    Done `always`, this lets a function that is made anew for each call reuse the compiled kernel.
+    """
 
     def decorate(kernel: Callable[P, R]) -> Callable[P, R]:
         signature = inspect.signature(kernel)
 
         @functools.wraps(kernel)
         def public(*args: P.args, **kwargs: P.kwargs) -> R:
-            if not _under_transformation():
+            if not (always or _under_transformation()):
                 return kernel(*args, **kwargs)
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()

@@ -22,10 +22,12 @@ def seed_of(key: PRNGKeyArray) -> UInt32[Array, " 2"]:
     return jax.random.bits(key, (2,), jnp.uint32)
 
 
-def words_at(seed: Array, steps: Int[Array, "*T"], number: int) -> UInt32[Array, "W ..."]:
-    """`number` words for each of the numbered `steps`."""
+def words_at(
+    seed: Array, steps: Int[Array, "*T"], number: int, *, first: Array | int = 0
+) -> UInt32[Array, "W ..."]:
+    """`number` words for each of the numbered `steps`, from their places `first` and on."""
     shape = (-(-number // 2), *jnp.shape(steps))
-    places = lax.broadcasted_iota(jnp.uint32, shape, 0)
+    places = lax.broadcasted_iota(jnp.uint32, shape, 0) + jnp.asarray(first).astype(jnp.uint32)
     steps = jnp.broadcast_to(jnp.asarray(steps).astype(jnp.uint32), shape)
     # `jax.random.split` counts (0, 0), (0, 1) and so on: keep clear of the keys that it makes.
     return jnp.concatenate(threefry2x32_p.bind(seed[0], seed[1], ~places, steps))[:number]

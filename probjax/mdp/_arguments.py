@@ -130,16 +130,19 @@ def _check_policy(name: str, policy: Array, arguments: Arguments) -> Array:
     else:
         wanted = _or_over_time(f"[S] = {shape[:1]} or [S, A] = {shape}", horizon)
         raise checks.shape_error(name, policy, wanted)
+    require_allowed(name, policy, allowed_actions(probabilities(model), model.rewards))
+    return policy
+
+
+def require_allowed(name: str, policy: Array, allowed: Array) -> None:
     checks.require(
         name,
         "take no forbidden action",
         _avoids_forbidden,
         policy,
-        probabilities(model),
-        model.rewards,
+        allowed,
         explain=lambda *index: f"it takes action {index[-1]} in {_place(*index[:-1])}",
     )
-    return policy
 
 
 def _is_reward(rewards: Array) -> Array:
@@ -158,8 +161,7 @@ def _has_action(probs: Array, rewards: Array) -> Array:
     return allowed_actions(probs, rewards).any(-1)
 
 
-def _avoids_forbidden(policy: Array, probs: Array, rewards: Array) -> Array:
-    allowed = allowed_actions(probs, rewards)
+def _avoids_forbidden(policy: Array, allowed: Array) -> Array:
     if policy.dtype == jnp.int32:
         return allowed | (policy[..., None] != jnp.arange(allowed.shape[-1]))
     return allowed | ~(policy > 0)

@@ -1,6 +1,34 @@
 """Reinforcement learning. A whole training run is one compiled, pure function."""
 
+from probjax.rl._control import ActionValues, q_learning, sarsa
+from probjax.rl._curve import Training
+from probjax.rl._dqn import LearnedActionValues, dqn
 from probjax.rl._mlp import MLP
+from probjax.rl._pathwise import pathwise
+from probjax.rl._policy_gradient import LearnedPolicy, actor_critic, ppo, reinforce
 from probjax.rl._returns import gae, lambda_returns
+from probjax.rl._rollout import evaluate, rollout
+from probjax.rl._td import StateValues, td
+from probjax.rl._walking import Trajectory
 
-__all__ = ["MLP", "gae", "lambda_returns"]
+__all__ = [
+    "MLP",
+    "ActionValues",
+    "LearnedActionValues",
+    "LearnedPolicy",
+    "StateValues",
+    "Training",
+    "Trajectory",
+    "actor_critic",
+    "dqn",
+    "evaluate",
+    "gae",
+    "lambda_returns",
+    "pathwise",
+    "ppo",
+    "q_learning",
+    "reinforce",
+    "rollout",
+    "sarsa",
+    "td",
+]

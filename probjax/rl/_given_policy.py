@@ -1,0 +1,112 @@
+"""Policies that users pass in: tables, learned ones, and functions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from probjax._core import checks
+from probjax._core.arguments import Argument, Arguments
+from probjax._core.arrays import as_indices
+from probjax._numerics.closures import opened
+from probjax._numerics.drawing import pick_in_row, thresholds
+from probjax._numerics.scan import entry
+from probjax._numerics.words import as_key, uniform
+from probjax.mdp import _arguments as mdp_arguments
+from probjax.rl._policies import DiscretePolicy, Policy
+from probjax.rl._simulator import ENV, Simulator
+from probjax.rl._walking import Actor
+
+UNSOUND = (
+    "a step is at fault: the policy must take allowed actions in range, and env must return "
+    "finite rewards and observations in range"
+)
+
+
+def actor_of(policy: Any) -> Actor:
+    """The actor of a checked policy."""
+    if isinstance(policy, Policy):
+        actor = policy.actor()
+        return Actor(actor.num_words, lambda *inputs: actor.perform(actor.choose(*inputs)))
+    if callable(policy):
+        return Actor(2, lambda words, observation: policy(as_key(words), observation))
+    if policy.ndim == 1:
+        return Actor(0, lambda _, observation: entry(policy, observation))
+    bounds = thresholds(policy)
+    return Actor(1, lambda words, row: pick_in_row(bounds, row, uniform(words[0], policy.dtype)))
+
+
+def opened_policy(arguments: Arguments) -> Arguments:
+    """A function as its program, so that it is never stale and a new lambda compiles nothing."""
+    policy = arguments["policy"]
+    if isinstance(policy, Policy) or not callable(policy):
+        return {}
+    ENV.convert("env", arguments["env"])
+    simulator = Simulator(arguments["env"])
+
+    def act(words: Array, observation: Any) -> Any:
+        return _as_action(simulator, policy(as_key(words), observation))
+
+    words = jax.ShapeDtypeStruct((2,), jnp.uint32)
+    return {
+        "policy": jax.tree_util.Partial(_with_key, opened(act, words, simulator.observation_like))
+    }
+
+
+def _with_key(act: Any, key: Array, observation: Any) -> Any:
+    return act(jax.random.key_data(key), observation)
+
+
+def _as_action(simulator: Simulator, action: Any) -> Any:
+    name, bounds = "policy's action", getattr(simulator.env, "action_bounds", None)
+    if simulator.num_actions is not None:
+        action = jnp.asarray(action)
+        action = checks.with_shape(name, action.reshape(()) if action.size == 1 else action, "", ())
+        return as_indices(name, action)
+    if bounds is None:
+        return jax.tree.map(jnp.asarray, action)
+    shape = jnp.broadcast_shapes(*map(jnp.shape, bounds))
+    return checks.with_shape(name, jnp.asarray(action, jnp.result_type(float)), "k", shape)
+
+
+def _convert(name: str, policy: Any) -> Any:
+    if hasattr(policy, "policy"):
+        raise TypeError(f"{name} is a {type(policy).__name__}: pass its .policy")
+    return policy if callable(policy) else mdp_arguments.POLICY.convert(name, policy)
+
+
+def _check(name: str, policy: Any, arguments: Arguments) -> Any:
+    simulator = Simulator(arguments["env"])
+    if isinstance(policy, Policy):
+        return _check_learned(name, policy, simulator)
+    if callable(policy):
+        return policy
+    user = f"a {name} that is a table"
+    shape = simulator.require_observations(user), simulator.require_actions(user)
+    if policy.shape == shape[:1]:
+        checks.require_indices(name, policy, 0, shape[1])
+    elif policy.shape == shape:
+        policy = checks.normalized(name, policy.astype(jnp.result_type(float, policy)))
+    else:
+        raise checks.shape_error(name, policy, f"[S] = {shape[:1]} or [S, A] = {shape}")
+    if simulator.allowed is not None:
+        mdp_arguments.require_allowed(name, policy, simulator.allowed)
+    return policy
+
+
+def _check_learned(name: str, policy: Policy, simulator: Simulator) -> Policy:
+    network, like = policy.network, jax.tree.leaves(simulator.observation_like)
+    actions = policy.num_actions if isinstance(policy, DiscretePolicy) else None
+    learned = network.layout[1], network.num_observations, actions
+    wanted = tuple(x.shape for x in like), simulator.num_observations, simulator.num_actions
+    if learned != wanted:
+        raise ValueError(
+            f"{name} was learned for (observation shapes, num_observations, num_actions) = "
+            f"{learned}, but env has {wanted}"
+        )
+    checks.require(name, "be finite", jnp.asarray, policy.is_finite(), explain=lambda: "is not")
+    return policy
+
+
+POLICY = Argument(_convert, _check)

@@ -1,0 +1,203 @@
+"""Networks, the default one or a user's, and the running scales around them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import PRNGKeyArray
+
+from probjax._core import checks
+from probjax._core.arguments import Argument, Arguments
+from probjax._core.arrays import as_array, as_indices
+from probjax._core.kernel import kernel
+from probjax._core.parted import Parted, is_array
+from probjax._core.pytree import STATIC, Pytree
+from probjax.rl._mlp import MLP, flattened
+from probjax.rl._simulator import Simulator
+
+# Moments follow about the last 1 / _RECENCY of a run, so a wild start is soon forgotten.
+_RECENCY = 4
+# In standard deviations. A rare feature would otherwise saturate a hidden layer.
+_FURTHEST = 10
+
+
+class Moments(Pytree):
+    """A running mean and variance."""
+
+    mean: Array
+    variance: Array
+
+    def updated(self, samples: Array, num_earlier: Array) -> "Moments":
+        """After a batch of `samples`, the last of `num_earlier` + 1."""
+        weight = recent_weight(num_earlier, self.mean.dtype)
+        mean = samples.mean(0)
+        shift, variance = mean - self.mean, jnp.square(samples - mean).mean(0)
+        kept = (1 - weight) * self.variance + (1 - weight) * weight * shift * shift
+        return Moments(self.mean + weight * shift, kept + weight * variance)
+
+    def standardized(self, x: Array) -> Array:
+        """0 for a feature that has varied by no more than rounding."""
+        mean, std = lax.stop_gradient((self.mean, jnp.sqrt(self.variance)))
+        varies = std > 64 * jnp.finfo(std.dtype).eps * jnp.abs(mean)
+        return (x - mean) * jnp.where(varies, 1 / std, 0)
+
+
+def recent_weight(num_earlier: Array, dtype: Any) -> Array:
+    return _RECENCY / (num_earlier + _RECENCY).astype(dtype)
+
+
+class Network(Pytree):
+    """A function of one observation.
+
+    Attributes:
+        params: what is learned. Where a user's parameters hold something else, this has None.
+        fixed: those other leaves.
+        moments: of the inputs, if they are standardised.
+    """
+
+    params: Any
+    fixed: Parted
+    moments: Moments | None
+    apply: MLP | Callable[[Any, Any], Array] = dataclasses.field(metadata=STATIC)
+    # The structure and shapes of an observation, and their number if they are indices.
+    layout: tuple[Any, tuple] = dataclasses.field(metadata=STATIC)
+    num_observations: int | None = dataclasses.field(metadata=STATIC)
+
+    def whole(self) -> Any:
+        """The trained module, or the parameters for `apply`."""
+        return jax.tree.map(
+            lambda learned, other: other if learned is None else learned,
+            self.params,
+            self.fixed.whole(),
+            is_leaf=lambda leaf: leaf is None,
+        )
+
+    def inputs(self, observation: Any) -> Any:
+        """What `outputs` takes. It changes only with the moments."""
+        if self.moments is None:
+            return observation
+        x = self.moments.standardized(flattened(observation).astype(self.moments.mean.dtype))
+        is_linear = isinstance(self.apply, MLP) and not self.apply.hidden
+        return x if is_linear else jnp.clip(x, -_FURTHEST, _FURTHEST)
+
+    def outputs(self, inputs: Any) -> Array:
+        dtype = jnp.result_type(float, *jax.tree.leaves(self.params))
+        apply = self.apply.apply if isinstance(self.apply, MLP) else self.apply
+        return jnp.ravel(apply(self.whole(), _as_floats(inputs, self.num_observations, dtype)))
+
+    def having_seen(self, observations: Any, num_earlier: Array) -> Self:
+        if self.moments is None:
+            return self
+        samples = jax.vmap(flattened)(observations).astype(self.moments.mean.dtype)
+        return self.replace(moments=self.moments.updated(samples, num_earlier))
+
+
+def _as_floats(observation: Any, num_observations: int | None, dtype: Any) -> Any:
+    if num_observations is not None:
+        return jax.nn.one_hot(observation, num_observations, dtype=dtype)
+    return jax.tree.map(lambda leaf: leaf.astype(dtype), observation)
+
+
+class Blueprint(Pytree):
+    """A network as it was given: an `MLP`, `init` with `apply`, or a module."""
+
+    module: Parted | None
+    init: Any = dataclasses.field(metadata=STATIC)
+    apply: Any = dataclasses.field(metadata=STATIC)
+
+    def build(
+        self, name: str, key: PRNGKeyArray, simulator: Simulator, num_outputs: int, dtype: Any
+    ) -> Network:
+        like, size = simulator.observation_like, simulator.num_observations
+        example = _as_floats(jax.tree.map(jnp.zeros_like, like), size, dtype)
+        apply, moments = self.apply, None
+        if isinstance(apply, MLP):
+            apply = dataclasses.replace(apply, num_outputs=num_outputs)
+            whole, zeros = apply.init(key, example), jnp.zeros_like(flattened(example))
+            moments = Moments(zeros, zeros) if size is None else None
+        else:
+            whole = self.init(key, example) if self.module is None else self.module.whole()
+            outputs = jax.eval_shape(lambda: apply(whole, example))
+            if getattr(outputs, "size", None) != num_outputs:
+                seen = jax.tree.map(lambda leaf: leaf.shape, outputs)
+                raise ValueError(f"{name} returns shape {seen}, but must return ({num_outputs},)")
+        params = jax.tree.map(lambda x: jnp.asarray(x, dtype) if _is_learned(x) else None, whole)
+        fixed = Parted.of(jax.tree.map(lambda x: None if _is_learned(x) else x, whole), is_array)
+        if not jax.tree.leaves(params):
+            raise ValueError(f"{name} has no floating-point array to learn")
+        leaves, structure = jax.tree.flatten(like)
+        layout = structure, tuple(leaf.shape for leaf in leaves)
+        return Network(params, fixed, moments, apply, layout, size)
+
+
+def _is_learned(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def _call(module: Callable[[Any], Array], observation: Any) -> Array:
+    return module(observation)
+
+
+def _convert_network(name: str, network: Any) -> Blueprint:
+    if isinstance(network, MLP):
+        return Blueprint(None, None, network)
+    if hasattr(network, "init") and hasattr(network, "apply"):
+        return Blueprint(None, network.init, network.apply)
+    if isinstance(network, tuple | list) and len(network) == 2 and all(map(callable, network)):
+        return Blueprint(None, *network)
+    if callable(network) and any(map(is_array, jax.tree.leaves(network))):
+        return Blueprint(Parted.of(network, is_array), None, _call)
+    raise TypeError(
+        f"{name} must be an rl.MLP, an (init, apply) pair, or a callable pytree such as an "
+        f"equinox module, not {network!r}"
+    )
+
+
+def _convert_observation(name: str, observation: Any) -> Any:
+    def is_numbers(part: Any) -> bool:
+        return isinstance(part, list) or hasattr(part, "__array__")
+
+    return jax.tree.map(lambda part: as_array(name, part), observation, is_leaf=is_numbers)
+
+
+def _check_observation(name: str, observation: Any, arguments: Arguments) -> Any:
+    network = arguments["self"].network
+    structure, shapes = network.layout
+    leaves = jax.tree.leaves(observation)
+    if structure.num_leaves == 1 < len(leaves):
+        leaves = [jnp.asarray(observation)]
+    if len(leaves) != len(shapes):
+        raise ValueError(f"{name} must have the structure of env's, {structure}")
+    pairs = zip(leaves, shapes, strict=True)
+    leaves = [checks.with_shape(name, leaf, "as from env", shape) for leaf, shape in pairs]
+    if network.num_observations is not None:
+        leaves = [as_indices(name, leaves[0])]
+        checks.require_indices(name, leaves[0], 0, network.num_observations)
+    for leaf in leaves:
+        checks.require_finite(name, leaf)
+    return structure.unflatten(leaves)
+
+
+NETWORK = Argument(_convert_network)
+OBSERVATION = Argument(_convert_observation, _check_observation)
+SELF = Argument(lambda _, holder: holder)
+
+
+class ValueFunction(Pytree):
+    """offset + scale * network(observation): a state's value, or that of each action."""
+
+    network: Network
+    offset: Array
+    scale: Array
+
+    @kernel(self=SELF, observation=OBSERVATION)
+    def __call__(self, observation: Any) -> Array:
+        values = self.at(observation)
+        return values[0] if len(values) == 1 else values
+
+    def at(self, observation: Any) -> Array:
+        """The values as a vector, unchecked."""
+        return self.offset + self.scale * self.network.outputs(self.network.inputs(observation))

@@ -1,0 +1,82 @@
+"""True online TD(lambda) on a table (van Seijen and Sutton, 2014)."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from probjax._core.pytree import Pytree
+from probjax._numerics.scan import entry, with_entry
+from probjax.mdp._dynamics import IN_BOUNDS
+from probjax.rl._curve import Schedule
+from probjax.rl._table_loop import Moment, TableRun, TableState
+from probjax.rl._walking import Actor
+
+# With more states than this, traces are kept for the latest steps alone, so that a step's cost
+# does not grow with the table. The values converge to the same limit.
+_MOST_STATES, _LATEST_STEPS = 1024, 128
+
+
+class Traces(Pytree):
+    """Eligibility traces: of every state or, if there are `states`, of those last visited.
+
+    `old_value` is that of the current state, from before the last update.
+    """
+
+    weights: Array
+    states: Array | None
+    old_value: Array
+
+    @classmethod
+    def empty(cls, values: Array) -> "Traces":
+        zero = jnp.zeros((), values.dtype)
+        if len(values) <= _MOST_STATES:
+            return cls(jnp.zeros_like(values), None, zero)
+        return cls(jnp.full(_LATEST_STEPS, zero), jnp.zeros(_LATEST_STEPS, jnp.int32), zero)
+
+    def visiting(self, state: Array, step_size: Array) -> "Traces":
+        """With that state's trace moved the share `step_size` of the way to 1."""
+        if self.states is None:
+            is_here = jnp.arange(len(self.weights), dtype=jnp.int32) == state
+            return self.replace(weights=self.weights + is_here * step_size * (1 - self.weights))
+        own = jnp.where(self.states == state, self.weights, 0).sum()
+        weights = jnp.append(self.weights[1:], step_size * (1 - own))
+        return self.replace(weights=weights, states=jnp.append(self.states[1:], state))
+
+    def added_to(self, values: Array, error: Array) -> Array:
+        if self.states is None:
+            return values + error * self.weights
+        return values.at[self.states].add(error * self.weights, **IN_BOUNDS)
+
+
+def learn_values(
+    run: TableRun, actor: Actor, decay: Any, earlier: tuple[Any, TableState] | None, plan: Schedule
+) -> tuple[Array, dict[str, Any]]:
+    """The values and the fields of a `Training`. A literal `decay` of 0 keeps no traces."""
+    if earlier is None:
+        values = jnp.zeros(run.simulator.require_observations("td"), run.discount.dtype)
+        earlier = values, run.first_state(values, actor.choose)
+    values, state = earlier
+    has_traces = isinstance(decay, Array)
+    state = state.replace(memory=(state.memory or Traces.empty(values)) if has_traces else None)
+
+    def learn(values: Array, visits: Array, traces: Any, moment: Moment) -> tuple:
+        step, here = moment.step, moment.step.observations
+        value, number = entry((values, visits), here)
+        ahead = jnp.where(step.terminated, 0, entry(values, step.next_observations))
+        target = step.rewards + run.discount * ahead
+        if has_traces:
+            fading = run.discount * decay
+            size = moment.step_size(number, 1 - fading)
+            traces = traces.visiting(here, size)
+            values = with_entry(values, value - size * (value - traces.old_value), here)
+            values = traces.added_to(values, target - traces.old_value)
+            weights = jnp.where(step.is_last, 0, fading) * traces.weights
+            old_value = jnp.where(step.is_last, entry(values, moment.observation), ahead)
+            traces = traces.replace(weights=weights, old_value=old_value)
+        else:
+            values = with_entry(values, value + moment.step_size(number) * (target - value), here)
+        action = actor.choose(moment.words, moment.observation)
+        return values, with_entry(visits, number + 1, here), traces, action
+
+    return run.run(learn, values, state, plan)

@@ -1,0 +1,215 @@
+"""The training loop of the agents with networks: roll out, then step the optimiser."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import PRNGKeyArray
+
+from probjax._core.kernel import raise_unless, warn_unless
+from probjax._numerics.words import seed_of, words_at
+from probjax.rl._curve import Schedule, Tally
+from probjax.rl._given_policy import UNSOUND
+from probjax.rl._learner import Learner, Role
+from probjax.rl._networks import Blueprint, ValueFunction, recent_weight
+from probjax.rl._returns import backward_sums
+from probjax.rl._simulator import Simulator
+from probjax.rl._walking import Actor, Trajectory, Walker, walk_many, words_per_step
+
+_LARGEST_GRADIENT = 1.0
+# Values are scaled by the root of the horizon, which is taken to be at most this.
+_LONGEST_HORIZON = 100
+
+
+class Rollout(NamedTuple):
+    """Steps [T, N], what their episodes had earned by each, and where the walkers ended up."""
+
+    walkers: Walker
+    steps: Trajectory
+    earned: Array
+
+
+@dataclasses.dataclass
+class Trainer:
+    """The options that these agents share, and the steps from which each builds its update."""
+
+    key: PRNGKeyArray
+    env: Any
+    num_steps: int
+    discount: Any
+    step_size: Any
+    optimizer: Any
+    num_envs: int
+    rollout_length: int
+    planned_steps: int | None
+    resume: Any
+    num_points: int
+    progress: bool
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any], step_size: float) -> "Trainer":
+        """From an agent's arguments, and its default step size."""
+        trainer = cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
+        if trainer.step_size is None:
+            trainer.step_size = step_size
+        elif trainer.optimizer is not None:
+            raise ValueError("step_size is for the default optimizer: give one or the other")
+        return trainer
+
+    def __post_init__(self) -> None:
+        self.simulator, self.dtype = Simulator(self.env), self.discount.dtype
+        self.rollout_length = min(self.rollout_length, max(self.num_steps // self.num_envs, 1))
+        self.batch_size = self.num_envs * self.rollout_length
+        self.num_steps = max(self.num_steps // self.batch_size, 1) * self.batch_size
+        self._last_step: Any = None
+
+    def start(self, role: Role, *networks: Blueprint) -> Learner:
+        """A new learner, or the one to resume."""
+        if self.resume is None:
+            learner = Learner.start(
+                self.key, self.simulator, role, networks, self.num_envs, self.dtype
+            )
+            learner = learner.replace(optimizer_state=self._transform().init(learner.weights))
+        else:
+            learner = self.resume.state
+            wanted = jax.eval_shape(self._transform().init, learner.weights)
+            if jax.tree.structure(wanted) != jax.tree.structure(learner.optimizer_state):
+                raise ValueError("optimizer must be of the kind that the run to resume had")
+        self._last_step = learner.steps + self.num_steps
+        if self.planned_steps is not None:
+            message = "planned_steps is {0:,}, but this run ends at step {1:,}"
+            fits = self._last_step <= max(self.planned_steps, self.batch_size)
+            raise_unless(fits, message, self.planned_steps, self._last_step)
+            self._last_step = self.planned_steps
+        return learner
+
+    def remaining(self, learner: Learner) -> Array:
+        """The share of the run that is still to come."""
+        return (self._last_step - learner.steps).astype(self.dtype) / self._last_step
+
+    def roll_out(self, learner: Learner, actor: Actor, words: Array) -> Rollout:
+        walkers, (steps, earned) = walk_many(self.simulator, actor, learner.walkers, words)
+        return Rollout(walkers, steps, earned)
+
+    def rescaled(self, learner: Learner, steps: Trajectory) -> Learner:
+        """The learner, with the scales of its inputs and values brought up to date."""
+        learner = learner.having_seen(flat(steps.observations))
+        weight = recent_weight(learner.rounds, self.dtype)
+        power = (1 - weight) * learner.reward_power + weight * jnp.square(steps.rewards).mean()
+        scale = jnp.sqrt(power / jnp.maximum(1 - self.discount, 1 / _LONGEST_HORIZON))
+        critic = learner.critic.replace(scale=lax.stop_gradient(scale))
+        return learner.replace(reward_power=power, critic=critic)
+
+    def targets(
+        self, critic: ValueFunction, steps: Trajectory, trace_decay: Array | float
+    ) -> Array:
+        """The lambda-returns. A time limit, like the rollout's end, takes the next value."""
+        ahead = values_of(critic, steps.next_observations)
+        discounts = jnp.where(steps.terminated, 0, self.discount)
+        is_cut = steps.truncated | (jnp.arange(len(ahead)) == len(ahead) - 1)[:, None]
+        decay = jnp.where(is_cut, 0, trace_decay)
+        return backward_sums(steps.rewards + discounts * (1 - decay) * ahead, discounts * decay)
+
+    def levelled(self, learner: Learner, errors: Array) -> Learner:
+        """The learner with its values moved by their mean error, which a network is slow to do."""
+        offset = learner.critic.offset + 0.5 * self.remaining(learner) * errors.mean()
+        return learner.replace(critic=learner.critic.replace(offset=offset))
+
+    def descend(
+        self, learner: Learner, loss: Callable[[Learner, Any], Array], batches: Any
+    ) -> Learner:
+        """An optimiser step on `loss(learner, batch)` for each of `batches`."""
+
+        def step(carry: Any, batch: Any) -> tuple[Any, None]:
+            gradient = jax.grad(lambda weights: loss(learner.with_weights(weights), batch))(
+                carry[0]
+            )
+            return self.stepped(learner, *carry, gradient), None
+
+        weights, state = lax.scan(step, (learner.weights, learner.optimizer_state), batches)[0]
+        return learner.with_weights(weights).replace(optimizer_state=state)
+
+    def stepped(self, learner: Learner, weights: Any, state: Any, gradient: Any) -> tuple[Any, Any]:
+        updates, state = self._transform().update(gradient, state, weights)
+        factor = 1 if self.optimizer is not None else -self.step_size * self.remaining(learner)
+        return jax.tree.map(lambda x, update: x + factor * update, weights, updates), state
+
+    def _transform(self) -> Any:
+        import optax  # Slow to import.
+
+        if self.optimizer is not None:
+            return self.optimizer
+        # On one flat vector, Adam is quicker to compile and to run.
+        clip = optax.clip_by_global_norm(_LARGEST_GRADIENT)
+        return optax.flatten(optax.chain(clip, optax.scale_by_adam()))
+
+    def run(
+        self,
+        name: str,
+        learner: Learner,
+        update: Callable[[Learner, Array], tuple[Learner, Rollout]],
+        actor: Actor,
+        num_spare_words: int = 0,
+        checks_steps: bool = False,
+    ) -> dict[str, Any]:
+        """The fields of a `Training`, after an `update(learner, words)` for each rollout.
+
+        The last `num_spare_words` of each step are the update's own.
+        """
+        seed, shape = seed_of(self.key), (self.rollout_length, self.num_envs)
+        number = words_per_step(self.simulator, actor) + num_spare_words
+
+        def play(carry: tuple[Learner, Array]) -> tuple[Any, Tally, Array]:
+            learner, sound = carry
+            numbers = learner.steps + jnp.arange(self.batch_size, dtype=jnp.int32).reshape(shape)
+            was_finite = _is_finite(learner)
+            learner, (walkers, steps, earned) = update(learner, words_at(seed, numbers, number))
+            learner = learner.replace(
+                walkers=walkers, steps=learner.steps + self.batch_size, rounds=learner.rounds + 1
+            )
+            if checks_steps or not self.simulator.is_trusted:
+                is_sound = self.simulator.is_sound(steps.observations, steps.actions, steps.rewards)
+                sound &= is_sound.all() | ~was_finite
+            tally = jax.tree.map(
+                lambda x: x.sum(dtype=x.dtype), Tally.of(steps.rewards, steps.is_last, earned)
+            )
+            return (learner, sound), tally, walkers.earned.mean()
+
+        plan = Schedule(
+            self.num_steps, self.batch_size, self.num_points, name if self.progress else None
+        )
+        (learner, sound), curves = plan.run(
+            play, (learner, jnp.array(True)), learner.steps, self.dtype
+        )
+        raise_unless(sound, UNSOUND)
+        cause = "the weights are no longer finite. Lower the step size, or bound env's states"
+        warn_unless(_is_finite(learner), cause)
+        return {**curves, "state": learner}
+
+
+def _is_finite(learner: Learner) -> Array:
+    return jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(learner.weights)))
+
+
+def flat(steps: Any) -> Any:
+    """[T, N, ...] as [T N, ...]."""
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), steps)
+
+
+def values_of(critic: ValueFunction, observations: Any) -> Array:
+    """The state values [T, N]."""
+    return jax.vmap(critic.at)(flat(observations)).reshape(
+        jax.tree.leaves(observations)[0].shape[:2]
+    )
+
+
+def in_units(critic: ValueFunction, targets: Array) -> Array:
+    """`targets` as the critic's network should output them. Without any reward yet, 0."""
+    return (targets - critic.offset) / jnp.where(critic.scale > 0, critic.scale, jnp.inf)
+
+
+def value_loss(critic: ValueFunction, inputs: Any, outputs: Array) -> Array:
+    return 0.5 * jnp.square(jax.vmap(critic.network.outputs)(inputs)[:, 0] - outputs).mean()
