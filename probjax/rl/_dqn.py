@@ -68,7 +68,7 @@ def dqn(
     optimizer: Any = None,
     network: Any = None,
     epsilon: float | Array | Callable[[Array], Array] | None = None,
-    target_step_size: float | Array = 0.1,
+    target_step_size: float | Array = 0.2,
     buffer_size: int = 65_536,
     batch_size: int = 128,
     num_updates: int = 8,
@@ -121,12 +121,14 @@ def dqn(
 
     def update(learner: Learner, words: Array) -> tuple[Learner, Rollout]:
         rollout = trainer.roll_out(learner, actor_of(learner), words)
+        target = learner.critic.network.replace(params=learner.memory.target_params)
         learner = trainer.rescaled(learner, rollout.steps)
+        target = target.with_moments(learner.critic.network.moments)
         places = (learner.steps + jnp.arange(trainer.batch_size, dtype=jnp.int32)) % capacity
         stored = jax.tree.map(
             lambda old, new: old.at[places].set(new), learner.memory.steps, flat(rollout.steps)
         )
-        learner = learner.replace(memory=learner.memory.replace(steps=stored))
+        learner = learner.replace(memory=Replay(stored, target.params))
         draws = words[-num_spare_words:].ravel()[:num_draws].reshape(num_updates, batch_size)
         rows = below(draws, jnp.minimum(learner.steps + trainer.batch_size, capacity))
         learner = trainer.descend(learner, batch_loss, rows)

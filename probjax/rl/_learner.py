@@ -25,7 +25,7 @@ class Learner(Pytree):
 
     Attributes:
         walkers: the episodes under way.
-        steps, rounds: the environment steps taken, and the rollouts made.
+        steps: the environment steps taken.
         reward_power: the running mean square of the rewards, which sets the values' scale.
         memory: what else the agent keeps, such as past steps.
     """
@@ -34,7 +34,6 @@ class Learner(Pytree):
     critic: ValueFunction
     walkers: Walker
     steps: Array
-    rounds: Array
     reward_power: Array
     optimizer_state: Any = None
     memory: Any = None
@@ -61,7 +60,7 @@ class Learner(Pytree):
             networks[-1].build(name, keys[1], simulator, size, dtype), zero, zero + 1
         )
         walkers = start_many(simulator, words, dtype)
-        return cls(policy, critic, walkers, jnp.int32(0), jnp.int32(0), zero)
+        return cls(policy, critic, walkers, jnp.int32(0), zero)
 
     @property
     def weights(self) -> dict[str, Any]:
@@ -81,11 +80,11 @@ class Learner(Pytree):
             policy = policy.replace(log_std=weights["log_std"])
         return self.replace(policy=policy, critic=critic)
 
-    def having_seen(self, observations: Any) -> Self:
+    def having_seen(self, observations: Any, weight: Array) -> Self:
         """With the networks' input moments moved towards those of a batch."""
 
         def updated(holder: Any) -> Any:
-            return holder.replace(network=holder.network.having_seen(observations, self.rounds))
+            return holder.replace(network=holder.network.having_seen(observations, weight))
 
         policy = None if self.policy is None else updated(self.policy)
         return self.replace(policy=policy, critic=updated(self.critic))

@@ -16,37 +16,8 @@ from probjax._core.kernel import kernel
 from probjax._core.parted import Parted, is_array
 from probjax._core.pytree import STATIC, Pytree
 from probjax.rl._mlp import MLP, flattened
+from probjax.rl._scales import Moments
 from probjax.rl._simulator import Simulator
-
-# Moments follow about the last 1 / _RECENCY of a run, so a wild start is soon forgotten.
-_RECENCY = 4
-# In standard deviations. A rare feature would otherwise saturate a hidden layer.
-_FURTHEST = 10
-
-
-class Moments(Pytree):
-    """A running mean and variance."""
-
-    mean: Array
-    variance: Array
-
-    def updated(self, samples: Array, num_earlier: Array) -> "Moments":
-        """After a batch of `samples`, the last of `num_earlier` + 1."""
-        weight = recent_weight(num_earlier, self.mean.dtype)
-        mean = samples.mean(0)
-        shift, variance = mean - self.mean, jnp.square(samples - mean).mean(0)
-        kept = (1 - weight) * self.variance + (1 - weight) * weight * shift * shift
-        return Moments(self.mean + weight * shift, kept + weight * variance)
-
-    def standardized(self, x: Array) -> Array:
-        """0 for a feature that has varied by no more than rounding."""
-        mean, std = lax.stop_gradient((self.mean, jnp.sqrt(self.variance)))
-        varies = std > 64 * jnp.finfo(std.dtype).eps * jnp.abs(mean)
-        return (x - mean) * jnp.where(varies, 1 / std, 0)
-
-
-def recent_weight(num_earlier: Array, dtype: Any) -> Array:
-    return _RECENCY / (num_earlier + _RECENCY).astype(dtype)
 
 
 class Network(Pytree):
@@ -79,20 +50,31 @@ class Network(Pytree):
         """What `outputs` takes. It changes only with the moments."""
         if self.moments is None:
             return observation
-        x = self.moments.standardized(flattened(observation).astype(self.moments.mean.dtype))
-        is_linear = isinstance(self.apply, MLP) and not self.apply.hidden
-        return x if is_linear else jnp.clip(x, -_FURTHEST, _FURTHEST)
+        return self.moments.standardized(flattened(observation).astype(self.moments.mean.dtype))
 
     def outputs(self, inputs: Any) -> Array:
         dtype = jnp.result_type(float, *jax.tree.leaves(self.params))
         apply = self.apply.apply if isinstance(self.apply, MLP) else self.apply
         return jnp.ravel(apply(self.whole(), _as_floats(inputs, self.num_observations, dtype)))
 
-    def having_seen(self, observations: Any, num_earlier: Array) -> Self:
+    def having_seen(self, observations: Any, weight: Array) -> Self:
         if self.moments is None:
             return self
         samples = jax.vmap(flattened)(observations).astype(self.moments.mean.dtype)
-        return self.replace(moments=self.moments.updated(samples, num_earlier))
+        return self.with_moments(self.moments.updated(samples, weight))
+
+    def with_moments(self, new: Moments | None) -> Self:
+        """The same function, on inputs that are standardised afresh.
+
+        If the function moved with the moments, a policy that narrows the range of what it sees
+        would raise its own gain without end.
+        """
+        if (old := self.moments) is None or new is None:
+            return self
+        (weights, biases), *later = self.params
+        biases += (old.standardized(new.mean)[:, None] * weights).sum(0)
+        weights *= jnp.where(old.variance > 0, jnp.sqrt(new.variance) * old.precision, 1)[:, None]
+        return self.replace(moments=new, params=[(weights, biases), *later])
 
 
 def _as_floats(observation: Any, num_observations: int | None, dtype: Any) -> Any:

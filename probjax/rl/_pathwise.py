@@ -40,7 +40,7 @@ def pathwise(
 
     Actions are continuous. They are noisy in training, but the policy returned is not.
     """
-    trainer = Trainer.of(locals(), step_size=1e-2)
+    trainer = Trainer.of(locals(), step_size=4e-3)
     if trainer.simulator.num_actions is not None:
         raise ValueError("pathwise needs continuous actions, but env has num_actions: use ppo")
     learner: Any = trainer.start("policy", network, value_network)

@@ -62,7 +62,7 @@ def reinforce(
     Returns are those observed (Williams, 1992). The baseline completes only the episodes that a
     time limit or the rollout's end cuts short.
     """
-    trainer = Trainer.of(locals(), step_size=1e-2)
+    trainer = Trainer.of(locals(), step_size=3e-3)
     learner = trainer.start("policy", network, value_network)
     return _ascend("reinforce", trainer, learner, 1.0, entropy_bonus)
 
@@ -79,9 +79,9 @@ def actor_critic(
     optimizer: Any = None,
     network: Any = None,
     value_network: Any = None,
-    trace_decay: float | Array = 0.95,
+    trace_decay: float | Array = 0.97,
     entropy_bonus: float | Array = 0.01,
-    num_envs: int = 16,
+    num_envs: int = 8,
     rollout_length: int = 32,
     planned_steps: int | None = None,
     resume: LearnedPolicy | None = None,

@@ -14,12 +14,15 @@ from probjax._numerics.words import seed_of, words_at
 from probjax.rl._curve import Schedule, Tally
 from probjax.rl._given_policy import UNSOUND
 from probjax.rl._learner import Learner, Role
-from probjax.rl._networks import Blueprint, ValueFunction, recent_weight
+from probjax.rl._networks import Blueprint, ValueFunction
 from probjax.rl._returns import backward_sums
+from probjax.rl._scales import followed, limited
 from probjax.rl._simulator import Simulator
 from probjax.rl._walking import Actor, Trajectory, Walker, walk_many, words_per_step
 
 _LARGEST_GRADIENT = 1.0
+# The weight of a rollout in the running scales, and in the values' level, at the start of a run.
+_RESCALING, _LEVELLING = 0.1, 0.5
 # Values are scaled by the root of the horizon, which is taken to be at most this.
 _LONGEST_HORIZON = 100
 
@@ -96,11 +99,12 @@ class Trainer:
 
     def rescaled(self, learner: Learner, steps: Trajectory) -> Learner:
         """The learner, with the scales of its inputs and values brought up to date."""
-        learner = learner.having_seen(flat(steps.observations))
-        weight = recent_weight(learner.rounds, self.dtype)
-        power = (1 - weight) * learner.reward_power + weight * jnp.square(steps.rewards).mean()
+        weight = _RESCALING * self.remaining(learner)
+        learner = learner.having_seen(flat(steps.observations), weight)
+        seen = jnp.square(lax.stop_gradient(steps.rewards)).mean()
+        power = followed(learner.reward_power, seen, weight)
         scale = jnp.sqrt(power / jnp.maximum(1 - self.discount, 1 / _LONGEST_HORIZON))
-        critic = learner.critic.replace(scale=lax.stop_gradient(scale))
+        critic = learner.critic.replace(scale=scale)
         return learner.replace(reward_power=power, critic=critic)
 
     def targets(
@@ -115,7 +119,8 @@ class Trainer:
 
     def levelled(self, learner: Learner, errors: Array) -> Learner:
         """The learner with its values moved by their mean error, which a network is slow to do."""
-        offset = learner.critic.offset + 0.5 * self.remaining(learner) * errors.mean()
+        shift = limited(errors.mean(), learner.critic.scale)
+        offset = learner.critic.offset + _LEVELLING * self.remaining(learner) * shift
         return learner.replace(critic=learner.critic.replace(offset=offset))
 
     def descend(
@@ -167,9 +172,7 @@ class Trainer:
             numbers = learner.steps + jnp.arange(self.batch_size, dtype=jnp.int32).reshape(shape)
             was_finite = _is_finite(learner)
             learner, (walkers, steps, earned) = update(learner, words_at(seed, numbers, number))
-            learner = learner.replace(
-                walkers=walkers, steps=learner.steps + self.batch_size, rounds=learner.rounds + 1
-            )
+            learner = learner.replace(walkers=walkers, steps=learner.steps + self.batch_size)
             if checks_steps or not self.simulator.is_trusted:
                 is_sound = self.simulator.is_sound(steps.observations, steps.actions, steps.rewards)
                 sound &= is_sound.all() | ~was_finite
