@@ -13,7 +13,7 @@ from probjax._core.kernel import kernel, raise_unless
 from probjax._numerics import chain
 from probjax._numerics.linalg import dot
 from probjax.mdp._bellman import prepare
-from probjax.mdp._dynamics import take
+from probjax.mdp._dynamics import Dynamics, take
 from probjax.pomdp._arguments import ACTION, BELIEF, MODEL, OBSERVATION, SOLUTION, STEP
 from probjax.pomdp._blocks import best_among, whole_blocks
 from probjax.pomdp._model import POMDP, FiniteSolution, Solution, fully_observed
@@ -40,9 +40,7 @@ def update(
     """
     possible = belief > 0
     if action is not None:
-        moves = prepare(fully_observed(model)).dynamics.under(jnp.full(len(belief), action))
-        move = moves.stepper(backward=True)
-        belief, possible = move(belief), move(possible.astype(belief.dtype)) > 0
+        belief, possible = predicted(prepare(fully_observed(model)).dynamics, belief, action)
     elif len(model.emissions) > 1:
         raise checks.shape_error("model.emissions", model.emissions, "[S, O] if action is None")
     emissions = model.emissions[0 if len(model.emissions) == 1 else action]
@@ -54,10 +52,7 @@ def update(
         observation,
         *([] if action is None else [action]),
     )
-    evidence = chain.Evidence(factors=factors[:, None])
-    return _kept_alive(
-        chain.update(_kept_alive(belief, possible), evidence), possible & (factors > 0)
-    )
+    return conditioned(belief, possible, factors)
 
 
 @_reader
@@ -128,6 +123,20 @@ def simulate(
         )[0][1]
 
     return lax.map(run_group, jax.random.split(key, num_groups)).ravel()[:num_episodes]
+
+
+def predicted(dynamics: Dynamics, belief: Array, action: int | Array) -> tuple[Array, Array]:
+    """The belief after `action`, and the states that are possible even if it has underflowed."""
+    move = dynamics.under(jnp.full(len(belief), action)).stepper(backward=True)
+    return move(belief), move((belief > 0).astype(belief.dtype)) > 0
+
+
+def conditioned(belief: Array, possible: Array, factors: Array) -> Array:
+    """Bayes' rule, given the observation's probability in each state."""
+    evidence = chain.Evidence(factors=factors[:, None])
+    return _kept_alive(
+        chain.update(_kept_alive(belief, possible), evidence), possible & (factors > 0)
+    )
 
 
 def _kept_alive(belief: Array, possible: Array) -> Array:
