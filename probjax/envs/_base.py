@@ -33,6 +33,19 @@ class Env(Pytree, abc.ABC):
         allowed: `allowed[observation, action]`, false for an action that must not be taken.
         max_steps: the step at which `step` truncates an episode.
         discount: the default discount of agents.
+
+    >>> class Coin(Env):
+    ...     bias: float
+    ...     num_actions = 2
+    ...
+    ...     def reset(self, key):
+    ...         return 0, ()
+    ...
+    ...     def step(self, key, state, action):
+    ...         won = action == jax.random.bernoulli(key, self.bias)
+    ...         return 0, state, 1.0 * won, True, False
+    >>> float(Coin(1.0).step(jax.random.key(0), (), 1)[2])
+    1.0
     """
 
     @abc.abstractmethod
@@ -46,7 +59,14 @@ class Env(Pytree, abc.ABC):
 
 
 class State(Pytree):
-    """The state of a built-in environment: its own `value`, and the steps taken so far."""
+    """The state of a built-in environment: its own `value`, and the steps taken so far.
+
+    >>> from probjax.envs import Pendulum
+    >>> hanging = State([jnp.pi, 0], 199)
+    >>> _, state, _, _, truncated = Pendulum().step(jax.random.key(0), hanging, 0)
+    >>> int(state.time), bool(truncated)
+    (200, True)
+    """
 
     value: Any
     time: Int[Array, ""]
@@ -58,6 +78,8 @@ def _check_state(name: str, state: State, arguments: Arguments) -> State:
 
     def check(part: Array, like: Any) -> Array:
         part = checks.with_shape(f"{name}.value", part, "as from reset", like.shape)
+        if like.dtype == jnp.int32:
+            return as_indices(f"{name}.value", part)
         return part.astype(like.dtype)
 
     value = jax.tree.map(check, state.value, like)
@@ -67,7 +89,9 @@ def _check_state(name: str, state: State, arguments: Arguments) -> State:
 
 def _convert_state(name: str, state: Any) -> State:
     state = instance_of(State)(name, state)
-    return State(as_array(f"{name}.value", state.value), as_indices(f"{name}.time", state.time))
+    value = state.value
+    value = value if isinstance(value, Pytree) else as_array(f"{name}.value", value)
+    return State(value, as_indices(f"{name}.time", state.time))
 
 
 def _check_action(name: str, action: Array, arguments: Arguments) -> Array:
@@ -84,6 +108,12 @@ def _check_action(name: str, action: Array, arguments: Arguments) -> Array:
     return action
 
 
+def _convert_limit(name: str, max_steps: Any) -> Any:
+    return None if max_steps is None else count(1).convert(name, max_steps)
+
+
+ACTION = Argument(as_array, _check_action)
+LIMIT = Argument(_convert_limit)
 _SELF = Argument(lambda _, env: env, lambda _, env, __: env.checked("env"))
 
 
@@ -107,18 +137,18 @@ class BuiltIn(Env, Model):
     def num_words(self) -> tuple[int, int]: ...
 
     @abc.abstractmethod
-    def _start(self, words: Array) -> tuple[Array, Array]:
+    def _start(self, words: Array) -> tuple[Array, Any]:
         """The observation, and the state's value."""
 
     @abc.abstractmethod
-    def _move(self, words: Array, value: Array, action: Array) -> tuple[Array, Array, Array, Array]:
+    def _move(self, words: Array, value: Any, action: Array) -> tuple[Array, Any, Array, Array]:
         """The observation, the state's value, the reward, and whether the episode has ended."""
 
     def checked(self, name: str) -> Self:
         """This environment, after the checks that are cheap enough for every step."""
         return self
 
-    def check_state(self, name: str, value: Array) -> None:
+    def check_state(self, name: str, value: Any) -> None:
         checks.require_finite(name, value)
 
     def start(self, words: Array) -> tuple[Array, State]:
@@ -137,10 +167,6 @@ class BuiltIn(Env, Model):
     def reset(self, key: PRNGKeyArray) -> tuple[Array, State]:
         return self.start(draw_words(key, self.num_words[0]))
 
-    @kernel(
-        self=_SELF,
-        state=Argument(_convert_state, _check_state),
-        action=Argument(as_array, _check_action),
-    )
+    @kernel(self=_SELF, state=Argument(_convert_state, _check_state), action=ACTION)
     def step(self, key: PRNGKeyArray, state: State, action: Any) -> Outcome:
         return self.move(draw_words(key, self.num_words[1]), state, action)
