@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import probjax as pj
+from probjax._core.pytree import STATIC, Model
 from tests.models import random_gmm, random_mdp
 
 
@@ -52,3 +53,24 @@ def test_optax_trains_a_model():
     gradient = jax.grad(loss)(model).replace(weights=np.zeros(3))
     updates, _ = optimizer.update(gradient, optimizer.init(model))
     assert loss(optax.apply_updates(model, updates)) < loss(model)
+
+
+def test_a_static_field_is_compiled_in_and_not_converted():
+    class Repeated(Model):
+        times: int = dataclasses.field(metadata=STATIC)
+        value: float
+
+    traced = []
+
+    @jax.jit
+    def spread(tree):
+        traced.append(tree.times)
+        return jnp.full(tree.times, tree.value)
+
+    tree = Repeated(2, 5)
+    assert [path[0].name for path, _ in jax.tree.leaves_with_path(tree)] == ["value"]
+    trees = tree, tree.replace(value=1), tree.replace(times=3)
+    assert [spread(each).tolist() for each in trees] == [[5, 5], [1, 1], [5, 5, 5]]
+    assert traced == [2, 3]
+    slope = jax.grad(lambda tree: spread(tree).sum())(tree)
+    assert (type(slope.times), slope.times, slope.value) == (int, 2, 2)
