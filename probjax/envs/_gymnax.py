@@ -60,8 +60,12 @@ class Gymnax(Env):
         return *_cast((observation, state), types), reward, terminated, truncated
 
     def _step(self, key: PRNGKeyArray, state: Any, action: Array) -> Outcome:
+        space = _space(self.source, "action_space", self.params)
         if self.num_actions is None:
-            action = action.reshape(self.source.action_space(self.params).shape)
+            action = action.reshape(space.shape)
+        else:
+            # gymnax mixes actions with its own integers, by operations that do not promote.
+            action = action.astype(jax.dtypes.canonicalize_dtype(getattr(space, "dtype", int)))
         return step_without_reset(self.source, self.strict, key, state, action, self.params)[:5]
 
     def _either(self) -> tuple[Any, Any]:

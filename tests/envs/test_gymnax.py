@@ -155,3 +155,9 @@ def test_gymnaxs_wrappers_apply_to_the_last_observation_too(gymnax):
     np.testing.assert_array_equal(run.observations, bare.observations.reshape(10, -1))
     chex.assert_trees_all_equal(run[2:], bare[2:])
     assert run.states.returned_episode_returns[-1] == bare.rewards.sum() != 0
+
+
+@pytest.mark.old_jax
+def test_actions_take_the_type_of_gymnaxs_space(gymnax, float64):
+    env = from_gymnax(*gymnax.make("FourRooms-misc"))
+    assert env.step(KEY, env.reset(KEY)[1], 1)[1].time == 1
