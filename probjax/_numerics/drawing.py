@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from probjax._numerics.scan import entry, map_chunks, scan, split_varying
+from probjax._numerics.scan import map_chunks, scan, split_varying
 
 _CHUNK_ENTRIES = 2**18
 
@@ -63,14 +63,3 @@ def thresholds(probs: Array) -> Array:
 def pick(bounds: Array, uniform: Array) -> Array:
     """The draw that `uniform` stands for, given `thresholds` on the last axis."""
     return (bounds <= uniform).argmin(-1).astype(jnp.int32)
-
-
-def pick_in_row(table: Float[Array, "... B"], row: Array | int, uniform: Array) -> Array:
-    """`pick` for one row of `thresholds`, by bisection. Rows are numbered in the flat `table`."""
-    flat, width = table.reshape(-1), table.shape[-1]
-    first = place = jnp.int32(row * width)
-    while width > 1:
-        half = width // 2
-        place = jnp.where(entry(flat, place + (half - 1)) <= uniform, place + half, place)
-        width -= half
-    return place - first

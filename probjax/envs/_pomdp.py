@@ -1,5 +1,6 @@
 """Finite POMDPs as environments."""
 
+import dataclasses
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -8,10 +9,10 @@ from jaxtyping import Float, Int
 
 from probjax._core import checks
 from probjax._core.arguments import one_of
+from probjax._core.arrays import as_indices
 from probjax._core.kernel import kernel
 from probjax._core.pytree import Pytree
-from probjax._numerics.drawing import pick_in_row, thresholds
-from probjax._numerics.words import uniform
+from probjax._numerics.alias import AliasTable
 from probjax.envs._base import LIMIT, BuiltIn
 from probjax.envs._tabular import Tabular, from_mdp
 from probjax.mdp._dynamics import Dynamics, row_sums, take
@@ -26,11 +27,11 @@ class Hidden(BuiltIn):
 
     Attributes:
         process: what happens unseen.
-        symbols: the cumulative probabilities of the observations.
+        symbols: the distributions of the observations, [1 or A, S, O].
     """
 
     process: Tabular
-    symbols: Float[Array, "#A S O"]
+    symbols: AliasTable
 
     @property
     def num_observations(self) -> int | None:
@@ -61,11 +62,11 @@ class Hidden(BuiltIn):
     def _move(self, words: Array, value: Any, action: Array) -> tuple[Array, Any, Array, Array]:
         _, state, reward, ended = self.process._move(words, value, action)
         row = self._sensor(action) * self.symbols.shape[1] + state
-        symbol = pick_in_row(self.symbols, row, uniform(words[1], self.symbols.dtype))
+        symbol = self.symbols.draw(row, words[1])
         return symbol, state, reward, ended
 
     def _sensor(self, action: Array) -> Array | int:
-        return 0 if len(self.symbols) == 1 else action
+        return 0 if self.symbols.shape[0] == 1 else action
 
 
 class Tracked(Pytree):
@@ -80,6 +81,7 @@ class Believed(Hidden):
 
     initial: Float[Array, " S"]
     probs: Float[Array, "S A B"]
+    successors: Int[Array, "S A B"] | None = dataclasses.field(metadata={"convert": as_indices})
     emissions: Float[Array, "#A O S"]
 
     @property
@@ -95,7 +97,7 @@ class Believed(Hidden):
 
     def _move(self, words: Array, value: Any, action: Array) -> tuple[Array, Any, Array, Array]:
         symbol, state, reward, ended = super()._move(words, value.state, action)
-        dynamics = Dynamics(self.probs, self.process.successors, jnp.ones_like(self.probs.T[0]))
+        dynamics = Dynamics(self.probs, self.successors, jnp.ones_like(self.probs.T[0]))
         factors = take(self.emissions, (self._sensor(action), symbol))
         belief = conditioned(*predicted(dynamics, value.belief, action), factors)
         return belief, Tracked(state, belief), reward, ended
@@ -122,8 +124,11 @@ def from_pomdp(model: POMDP, *, max_steps: int | None = None, observe: str = "sy
     """
     rewards = model.rewards[..., 0] if model.rewards.shape[-1] == 1 else model.rewards
     seen = MDP(model.transitions, rewards, model.discount)
-    hidden = from_mdp(seen, model.initial), thresholds(model.emissions)
+    hidden = from_mdp(seen, model.initial), AliasTable.of(model.emissions)
     if observe == "symbol":
         return Hidden(*hidden, max_steps=max_steps)
     probs = probabilities(seen) / row_sums(probabilities(seen))[..., None]
-    return Believed(*hidden, model.initial, probs, model.emissions.mT, max_steps=max_steps)
+    successors = getattr(model.transitions, "next_states", None)
+    return Believed(
+        *hidden, model.initial, probs, successors, model.emissions.mT, max_steps=max_steps
+    )

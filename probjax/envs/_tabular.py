@@ -3,16 +3,15 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Bool, Float, Int
+from jax import Array, lax
+from jaxtyping import Bool, Float
 
 from probjax._core import checks
 from probjax._core.arguments import count
-from probjax._core.arrays import as_array, as_indices
+from probjax._core.arrays import as_array
 from probjax._core.kernel import kernel
-from probjax._numerics.drawing import pick_in_row, thresholds
-from probjax._numerics.scan import entry
-from probjax._numerics.words import uniform
+from probjax._numerics.alias import AliasTable
+from probjax._numerics.cells import after, load
 from probjax.envs._base import BuiltIn
 from probjax.mdp import _arguments
 from probjax.mdp._bellman import prepare
@@ -25,17 +24,18 @@ class Tabular(BuiltIn):
     """An MDP whose state is observed. `from_mdp` makes it.
 
     Attributes:
-        starts, moves: the cumulative probabilities of the first state, and of each successor.
-        successors: the next states, or None if the model is dense.
+        starts: the distribution of the first state.
+        moves: that of twice the next state, plus 1 if it is terminal: one look-up gives both.
+        branches: that of the successor's place in its row, if the reward depends on it.
         rewards: per action or per successor; 0 for a forbidden action.
         allowed: the actions that are not forbidden.
         terminal: the states that end an episode.
         discount: the model's.
     """
 
-    starts: Float[Array, " S"]
-    moves: Float[Array, "S A B"]
-    successors: Int[Array, "S A B"] | None = dataclasses.field(metadata={"convert": as_indices})
+    starts: AliasTable
+    moves: AliasTable
+    branches: AliasTable | None
     rewards: Float[Array, "S A #B"]
     allowed: Bool[Array, "S A"] = dataclasses.field(metadata=_FLAGS)
     terminal: Bool[Array, " S"] = dataclasses.field(metadata=_FLAGS)
@@ -54,7 +54,7 @@ class Tabular(BuiltIn):
         return 1, 1
 
     def checked(self, name: str) -> "Tabular":
-        checks.with_shape(f"{name}.starts", self.starts, "S", (self.num_observations,))
+        checks.with_shape(f"{name}.terminal", self.terminal, "S", (self.num_observations,))
         # This is NaN if `from_mdp` was traced on a bad model.
         checks.require_fraction(f"{name}.discount", self.discount)
         return self
@@ -63,16 +63,17 @@ class Tabular(BuiltIn):
         checks.require_indices(name, value, 0, self.num_observations)
 
     def _start(self, words: Array) -> tuple[Array, Array]:
-        state = pick_in_row(self.starts, 0, uniform(words[0], self.starts.dtype))
+        state = self.starts.draw(0, words[0])
         return state, state
 
     def _move(self, words: Array, value: Array, action: Array) -> tuple[Array, Array, Array, Array]:
         row = value * self.num_actions + action
-        branch = pick_in_row(self.moves, row, uniform(words[0], self.moves.dtype))
-        place = row * self.moves.shape[-1] + branch
-        state = branch if self.successors is None else entry(self.successors.reshape(-1), place)
-        reward = entry(self.rewards.reshape(-1), row if self.rewards.shape[-1] == 1 else place)
-        return state, state, reward, entry(self.terminal, state)
+        arrival = self.moves.draw(row, words[0])
+        row = after(arrival, row)
+        if self.branches is not None:
+            row = row * self.branches.shape[-1] + self.branches.draw(row, words[0])
+        reward = lax.optimization_barrier(load(self.rewards, row))
+        return arrival >> 1, arrival >> 1, reward, arrival & 1 == 1
 
 
 @kernel(model=_arguments.MODEL, initial=_arguments.DISTRIBUTION, max_steps=count(1))
@@ -91,13 +92,16 @@ def from_mdp(model: MDP, initial: Float[Array, " S"], *, max_steps: int | None =
     problem = prepare(model)
     dynamics, rewards = problem.dynamics, jnp.where(model.rewards == -jnp.inf, 0, model.rewards)
     unpaid = (problem.stakes() == 0).all(0)
+    terminal = dynamics.absorbing() & unpaid
+    branches = AliasTable.of(dynamics.probs * dynamics.scales.T[..., None])
+    arrivals = 2 * jnp.arange(len(terminal), dtype=jnp.int32) + terminal
     return Tabular(
-        thresholds(initial),
-        thresholds(dynamics.probs * dynamics.scales.T[..., None]),
-        dynamics.successors,
+        AliasTable.of(initial),
+        branches.relabelled(dynamics.at_successors(arrivals)),
+        branches if rewards.shape[-1] > 1 else None,
         rewards,
-        -jnp.inf < problem.rewards.T,
-        dynamics.absorbing() & unpaid,
+        ~jnp.isneginf(problem.rewards.T),
+        terminal,
         model.discount,
         max_steps=max_steps,
     )

@@ -1,26 +1,28 @@
 """Tabular Q-learning and SARSA."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Float, Int, PRNGKeyArray
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, count, instance_of
 from probjax._core.arrays import as_floats
 from probjax._core.kernel import kernel
+from probjax._numerics.cells import after, load, store
 from probjax._numerics.linalg import fold, larger
-from probjax._numerics.scan import entry, window, with_entry
-from probjax._numerics.words import below, seed_of, uniform
+from probjax._numerics.scan import window
+from probjax._numerics.words import below, seed_of, words_at
 from probjax.envs import Env
 from probjax.rl._curve import STEPS, Schedule, Training
 from probjax.rl._simulator import DISCOUNT, ENV, Simulator
-from probjax.rl._table_loop import RATE, Moment, TableRun
+from probjax.rl._table_loop import RATE, Moment, TableRun, TableState
 
-_FEW_ACTIONS = 8
+_FEW_ACTIONS = 15
 # Multiplying by 2 ** 32 over the golden ratio spreads any range of words evenly over all of them.
 _SPREAD = np.uint32(2654435769)
 
@@ -41,22 +43,44 @@ class ActionValues(Training):
         return self.q_values.max(-1)
 
 
-def epsilon_greedy(values: Float[Array, " A"], word: Array, epsilon: Array) -> Array:
-    """One of the best actions or, with chance `epsilon`, one of all that are not -inf."""
-    explores = uniform(word, values.dtype) < epsilon
-    least = jnp.where(explores, jnp.finfo(values.dtype).min, _largest(values))
-    if len(values) > _FEW_ACTIONS:
-        counts = jnp.cumsum(values >= least, dtype=jnp.int32)
-        return (counts[:-1] <= below(word * _SPREAD, counts[-1])).sum(dtype=jnp.int32)
-    counts = [jnp.int32(0)]
-    for value in values:
-        counts.append(counts[-1] + (value >= least))
-    rank = below(word * _SPREAD, counts[-1])
-    return sum((before <= rank for before in counts[1:-1]), jnp.int32(0))
+def _chosen(choices: Int[Array, " 2S"], state: Array, word: Array, epsilon: Array) -> Array:
+    """The epsilon-greedy action.
+
+    `choices` holds a best action and a random one for each state, drawn afresh whenever the state
+    is left. Kept ready like this, they make the way from one state to the next two loads long.
+    """
+    return load(choices, 2 * state + (word < (epsilon * 2.0**32).astype(jnp.uint32)))
 
 
-def _largest(values: Float[Array, " A"]) -> Array:
-    return fold(larger, list(values)) if len(values) <= _FEW_ACTIONS else values.max()
+class Menu(NamedTuple):
+    """The allowed actions of each state, which come first in its row, and their number."""
+
+    actions: Int[Array, "S A"]
+    sizes: Int[Array, " S"]
+
+    @classmethod
+    def of(cls, allowed: Bool[Array, "S A"]) -> "Menu":
+        return cls(jnp.argsort(~allowed).astype(jnp.int32), allowed.sum(1, dtype=jnp.int32))
+
+    def draw(self, state: Array, word: Array) -> Array:
+        rank = below(word * _SPREAD, load(self.sizes, state))
+        return load(self.actions, state * self.actions.shape[1] + rank)
+
+
+def _best_of(values: Float[Array, " A"], word: Array) -> Array:
+    """Ties go to the first from a random action on. No part of this becomes a branch."""
+    number = len(values)
+    first = below(word * _SPREAD, number)
+    if number <= _FEW_ACTIONS:
+        top = fold(larger, list(values))
+        ties = sum((value >= top).astype(jnp.int32) << a for a, value in enumerate(values))
+        ties = (ties | ties << number) >> first << first
+        best = lax.population_count(~ties & (ties - 1))
+    else:
+        actions = jnp.arange(number, dtype=jnp.int32)
+        ranks = jnp.where(actions < first, actions + number, actions)
+        best = fold(jnp.minimum, jnp.where(values >= fold(larger, values), ranks, 2 * number - 1))
+    return (best.astype(jnp.uint32) % number).astype(jnp.int32)
 
 
 def _table_shape(user: str, env: Env) -> tuple[int, int]:
@@ -171,33 +195,50 @@ def _control(
         rates["epsilon"] = lambda step: _falling_epsilon(step / table.size, on_policy)
     run = TableRun(simulator, seed_of(key), discount, rates, 1)
 
-    def row(table: Array, observation: Array) -> Array:
-        return window(table, observation * shape[1], shape[1])
+    menu = Menu.of(table > -jnp.inf)
 
-    def learn(table: Array, visits: Array, _: None, moment: Moment) -> tuple:
+    def learn(table: Array, visits: Array, choices: Array, moment: Moment) -> tuple:
         step, chance = moment.step, (moment.words[0], moment.rates["epsilon"])
-        action = epsilon_greedy(row(table, moment.observation), *chance)
-        ahead = row(table, step.next_observations)
-        value = entry(ahead, epsilon_greedy(ahead, *chance)) if on_policy else _largest(ahead)
+        state, following = after(step.rewards, step.observations), step.next_observations
+        choices = store(choices, 2 * state + 1, menu.draw(state, chance[0]))
+        if on_policy:
+            action = lax.optimization_barrier(_chosen(choices, moment.observation, *chance))
+            ahead = _chosen(choices, after(action, following), *chance)
+        else:
+            action, ahead = None, load(choices, 2 * following)
+        value = load(table, following * shape[1] + ahead)
         target = step.rewards + jnp.where(step.terminated, 0, discount * value)
-        place = step.observations * shape[1] + step.actions
-        old, number = entry((table, visits), place)
-        new = old + moment.step_size(number) * (target - old)
-        return *with_entry((table, visits), (new, number + 1), place), None, action
+        table, visits = moment.moved(table, visits, state * shape[1] + step.actions, target)
+        row = window(table, (after(visits, state) * shape[1]).astype(jnp.uint32), shape[1])
+        choices = store(choices, 2 * state, _best_of(row, chance[0]))
+        action = _chosen(choices, moment.observation, *chance) if action is None else action
+        return table, visits, choices, action
 
-    def first_action(words: Array, observation: Array) -> Array:
-        epsilon = rates["epsilon"]
-        epsilon = epsilon(jnp.int32(0)) if callable(epsilon) else epsilon
-        return epsilon_greedy(table[observation], words[0], epsilon)
-
-    state = run.first_state(table, first_action) if resume is None else resume.state
-    flat, fields = run.run(learn, table.ravel(), state.replace(visits=state.visits.ravel()), plan)
+    states = jnp.arange(shape[0], dtype=jnp.int32)
+    (words,) = words_at(run.seed, -2 - states, 1)
+    choices = jnp.stack([jax.vmap(_best_of)(table, words), jax.vmap(menu.draw)(states, words)], 1)
+    if resume is None:
+        epsilon = rates["epsilon"](jnp.int32(0)) if callable(rates["epsilon"]) else rates["epsilon"]
+        state = run.first_state(table, lambda words, x: _chosen(choices, x, words[0], epsilon))
+    else:
+        state, choices = _still_valid(resume.state, choices, table)
+    state = state.replace(visits=state.visits.ravel(), memory=choices.ravel())
+    flat, fields = run.run(learn, table.ravel(), state, plan)
     fields["state"] = fields["state"].replace(visits=fields["state"].visits.reshape(shape))
     q_values = flat.reshape(shape)
     return ActionValues(**fields, q_values=q_values, policy=q_values.argmax(1).astype(jnp.int32))
 
 
+def _still_valid(state: TableState, fresh: Array, table: Array) -> tuple[TableState, Array]:
+    """An earlier run's choices, but where the values or the allowed actions have been changed."""
+    old, here = state.memory.reshape(-1, 2), state.walker.observation
+    best, random = jnp.take_along_axis(table, old, 1).T
+    choices = jnp.where(jnp.stack([best == table.max(1), random > -jnp.inf], 1), old, fresh)
+    action = jnp.where(table[here, state.action] > -jnp.inf, state.action, choices[here, 0])
+    return state.replace(action=action), choices
+
+
 def _falling_epsilon(steps_per_entry: Array, on_policy: bool) -> Array:
     """SARSA's values are those of its own exploring, so it must stop sooner."""
-    share = 1 / jnp.sqrt(1 + steps_per_entry / (4 if on_policy else 16))
-    return share if on_policy else jnp.sqrt(share)
+    share = lax.rsqrt(1 + steps_per_entry / (4 if on_policy else 16))
+    return share if on_policy else share * lax.rsqrt(share)

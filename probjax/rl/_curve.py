@@ -1,8 +1,10 @@
 """The outer loop of every agent, and the learning curve that it keeps."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,6 +13,8 @@ from jaxtyping import Float, Int
 from probjax._core.arguments import Argument, Static, count
 from probjax._core.progress import ProgressBar
 from probjax._core.pytree import Pytree
+from probjax._numerics.scan import entry, stacked_zeros, with_entry
+from probjax._numerics.turns import in_turns
 
 T = TypeVar("T")
 
@@ -52,7 +56,7 @@ class Tally(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """`num_steps` steps in rounds of `size`, of which the last may be short."""
+    """`num_steps` steps in rounds of `size`, after a short one for what is left over."""
 
     num_steps: int
     size: int
@@ -60,47 +64,51 @@ class Schedule(NamedTuple):
     label: str | None
 
     def run(
-        self, play: Callable[[T], tuple[T, Tally, Array]], state: T, first_step: Array, dtype: Any
+        self, play: Callable[[T, int], tuple[T, Tally, Array]], state: T, first_step: Array
     ) -> tuple[T, dict[str, Array]]:
-        """The last state and the curves. `play` also returns what the open episodes have earned."""
-        num_rounds = -(-self.num_steps // self.size)
+        """The last state and the curves.
+
+        `play(state, size)` plays a round, and also returns what the open episodes have earned.
+        """
+        num_rounds, rest = divmod(self.num_steps, self.size)
         num_points = min(self.num_points, num_rounds)
-        stops = np.arange(1, num_points + 1) * num_rounds // num_points
-        bar = None if self.label is None else ProgressBar(self.label, num_points)
-
-        def one_round(carry: Any, _: None) -> tuple[Any, None]:
-            state, sums, episodes, point, played = carry
-            state, tally, earned = play(state)
-            row = jnp.stack(
-                [tally.returns + sums[point, 0], tally.rewards + sums[point, 1], earned]
-            )
-            sums = lax.dynamic_update_index_in_dim(sums, row, point, 0)
-            episodes = lax.dynamic_update_index_in_dim(
-                episodes, episodes[point] + tally.episodes, point, 0
-            )
-            is_due = played + 1 == jnp.asarray(stops, jnp.int32)[point]
-            if bar is not None:
-                lax.cond(is_due, bar.tick, lambda: None)
-            return (state, sums, episodes, point + is_due, played + 1), None
-
-        zero = jnp.int32(0)
-        carry = (
-            state,
-            jnp.zeros((num_points, 3), dtype),
-            jnp.zeros(num_points, jnp.int32),
-            zero,
-            zero,
-        )
-        (state, sums, episodes, point, _), _ = lax.scan(one_round, carry, length=num_rounds)
-        if bar is not None:
-            bar.close(point)
-        steps = np.minimum(stops * self.size, self.num_steps).astype(np.int32)
+        stops = np.arange(1, num_points + 1, dtype=np.int64) * num_rounds // num_points
+        run = functools.partial(self._tallies, play, state, stops.astype(np.int32), rest)
+        # A progress bar can follow a batch only if its members advance together.
+        state, sums, earned = in_turns(run) if self.label is None else run()
+        steps = (rest + stops * self.size).astype(np.int32)
+        means = sums.returns / jnp.maximum(sums.episodes, 1)
         return state, {
-            "returns": _filled(sums[:, 0] / jnp.maximum(episodes, 1), episodes > 0, sums[:, 2]),
-            "rewards": sums[:, 1] / jnp.asarray(np.diff(steps, prepend=0), dtype),
-            "episodes": episodes,
+            "returns": _filled(means, sums.episodes > 0, earned),
+            "rewards": sums.rewards / jnp.asarray(np.diff(steps, prepend=0), means.dtype),
+            "episodes": sums.episodes,
             "steps": first_step + steps,
         }
+
+    def _tallies(self, play: Any, state: T, stops: Any, rest: int) -> tuple[T, Tally, Array]:
+        """Each point's sums, and what the open episodes had earned by its end."""
+        bar = None if self.label is None else ProgressBar(self.label, len(stops))
+        play = jax.jit(play, static_argnums=1)
+        curves = stacked_zeros(jax.eval_shape(lambda: play(state, self.size)[1:]), len(stops))
+        if rest:
+            state, *parts = play(state, rest)
+            curves = with_entry(curves, tuple(parts), jnp.int32(0))
+
+        def one_round(carry: Any, _: None) -> tuple[Any, None]:
+            state, curves, point, played = carry
+            state, tally, earned = play(state, self.size)
+            tally = jax.tree.map(jnp.add, tally, entry(curves[0], point))
+            is_due = played + 1 == entry(jnp.asarray(stops), point)
+            if bar is not None:
+                lax.cond(is_due, bar.tick, lambda: None)
+            curves = with_entry(curves, (tally, earned), point)
+            return (state, curves, point + is_due, played + 1), None
+
+        carry = state, curves, jnp.int32(0), jnp.int32(0)
+        (state, curves, point, _), _ = lax.scan(one_round, carry, length=int(stops[-1]))
+        if bar is not None:
+            bar.close(point)
+        return state, *curves
 
 
 def _filled(means: Array, is_known: Array, otherwise: Array) -> Array:

@@ -13,11 +13,10 @@ from probjax._core.arguments import FRACTION, count
 from probjax._core.kernel import kernel
 from probjax._core.pytree import Pytree
 from probjax._numerics.closures import opening
-from probjax._numerics.words import below
+from probjax._numerics.words import below, uniform
 from probjax.envs import Env
 from probjax.mdp._dynamics import take
 from probjax.rl._arguments import opened_optimizer, shared
-from probjax.rl._control import epsilon_greedy
 from probjax.rl._curve import Training
 from probjax.rl._learner import Learner
 from probjax.rl._networks import ValueFunction
@@ -101,9 +100,12 @@ def dqn(
         rate = rate(learner.steps) if callable(rate) else rate
 
         def choose(words: Array, observation: Any) -> Array:
-            return epsilon_greedy(policy.logits(policy.network.inputs(observation)), words[0], rate)
+            values = policy.logits(policy.network.inputs(observation))
+            explores = uniform(words[0], values.dtype) < rate
+            is_candidate = jnp.where(explores, values != -jnp.inf, values == values.max())
+            return jnp.where(is_candidate, words[1:] | 1, 0).argmax().astype(jnp.int32)
 
-        return Actor(1, choose)
+        return Actor(1 + num_actions, choose)
 
     def loss(learner: Learner, step: Trajectory) -> Array:
         critic = learner.critic

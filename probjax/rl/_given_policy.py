@@ -9,10 +9,10 @@ from jax import Array
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments
 from probjax._core.arrays import as_indices
+from probjax._numerics.alias import AliasTable
+from probjax._numerics.cells import load
 from probjax._numerics.closures import opened
-from probjax._numerics.drawing import pick_in_row, thresholds
-from probjax._numerics.scan import entry
-from probjax._numerics.words import as_key, uniform
+from probjax._numerics.words import as_key
 from probjax.mdp import _arguments as mdp_arguments
 from probjax.rl._policies import DiscretePolicy, Policy
 from probjax.rl._simulator import ENV, Simulator
@@ -32,9 +32,9 @@ def actor_of(policy: Any) -> Actor:
     if callable(policy):
         return Actor(2, lambda words, observation: policy(as_key(words), observation))
     if policy.ndim == 1:
-        return Actor(0, lambda _, observation: entry(policy, observation))
-    bounds = thresholds(policy)
-    return Actor(1, lambda words, row: pick_in_row(bounds, row, uniform(words[0], policy.dtype)))
+        return Actor(0, lambda _, observation: load(policy, observation))
+    table = AliasTable.of(policy)
+    return Actor(1, lambda words, row: table.draw(row, words[0]))
 
 
 def opened_policy(arguments: Arguments) -> Arguments:

@@ -12,7 +12,9 @@ from probjax._core.arguments import FRACTION, Argument, Arguments
 from probjax._core.arrays import as_floats
 from probjax._core.kernel import raise_unless
 from probjax._core.pytree import Pytree
+from probjax._numerics.cells import after, load, store
 from probjax._numerics.closures import opened
+from probjax._numerics.linalg import fold
 from probjax._numerics.words import words_at
 from probjax.rl._curve import Schedule, Tally
 from probjax.rl._given_policy import UNSOUND
@@ -61,6 +63,19 @@ class Moment(NamedTuple):
         span = _HASTE * jnp.where(reach > self.leak, reach, self.leak)
         return span / (span + jnp.where(visits < most, visits, most) * self.leak)
 
+    def moved(
+        self, table: Array, visits: Array, place: Array, target: Array
+    ) -> tuple[Array, Array]:
+        """The table with one entry a step nearer to `target`, and the visit counted."""
+        old, number = load((table, visits), place)
+        new = lax.optimization_barrier(old + self.step_size(number) * (target - old))
+        table = store(table, place, new)
+        return table, counted(visits, after(table, place))
+
+
+def counted(visits: Array, place: Array) -> Array:
+    return store(visits, place, load(visits, place) + 1)
+
 
 # (table, visits, memory, moment) -> (table, visits, memory, the next action)
 Learn = Callable[[Array, Array, Any, Moment], tuple[Array, Array, Any, Array]]
@@ -97,12 +112,12 @@ class TableRun(NamedTuple):
         plan = plan._replace(size=_block_size(plan))
         first, second = simulator.num_words[0], sum(simulator.num_words)
         constant = {k: x for k, x in self.rates.items() if not (x is None or callable(x))}
-        stop = state.steps + plan.num_steps
 
         def one_step(carry: Any, inputs: Any) -> tuple[Any, None]:
             (table, state, tally), (words, fresh, rates, share) = carry, inputs
+            words = jnp.array(words, jnp.uint32)
             walker, step, earned = advance(
-                simulator, state.walker, state.action, words[: second - first], fresh
+                simulator, state.walker, state.action, words[: second - first], lambda _: fresh
             )
             endings = state.endings + step.terminated
             leak = 1 - self.discount + self.discount * (endings + 1).astype(dtype) * share
@@ -121,32 +136,43 @@ class TableRun(NamedTuple):
                 tally,
             ), None
 
-        def play(carry: Any) -> tuple[Any, Tally, Array]:
+        def block(carry: tuple[Array, TableState, Array], size: int) -> tuple:
             table, state, in_range = carry
-            steps = state.steps + jnp.arange(plan.size, dtype=jnp.int32)
-            words = words_at(self.seed, steps, second + self.num_words)
+            steps = state.steps + jnp.arange(size, dtype=jnp.int32)
+            words = _words(self.seed, steps, second + self.num_words)
             rates = self.rates_at(steps)
             for values in rates.values():
-                in_range &= (checks.is_fraction(values) | (steps >= stop)).all()
+                in_range &= fold(jnp.logical_and, checks.is_fraction(values))
             fresh = start_many(simulator, words, dtype)
-            inputs = words[first:].T, fresh, rates, 1 / (steps + 2).astype(dtype)
+            inputs = list(words[first:]), fresh, rates, 1 / (steps + 2).astype(dtype)
             zero = jnp.zeros((), dtype)
             carry = table, state, Tally(zero, jnp.int32(0), zero)
             table, state, tally = lax.scan(one_step, carry, inputs)[0]
-            state = state.replace(steps=state.steps + plan.size)
+            state = state.replace(steps=state.steps + size)
             return (table, state, in_range), tally, state.walker.earned
 
-        (table, state, in_range), curves = plan.run(
-            play, (table, state, jnp.array(True)), state.steps, dtype
-        )
+        carry = table, state, jnp.array(True)
+        (table, state, in_range), curves = plan.run(block, carry, state.steps)
         raise_unless(in_range, f"a schedule for {' or '.join(self.rates)} left the range 0 to 1")
         raise_unless(jnp.isfinite(curves["rewards"].sum()), UNSOUND)
         return table, {**curves, "state": state}
 
 
+def _words(seed: Array, steps: Array, number: int) -> Array:
+    """Words come in pairs, and a step's draws use far fewer bits than two of them hold. So an odd
+    one, which seeds a start, is a hash of others."""
+    if number % 2 == 0 or number == 1:
+        return words_at(seed, steps, number)
+    words = words_at(seed, steps, number - 1)
+    mixed = (words[-1] ^ words[-1] >> 15) * jnp.uint32(0x2C1B3C6D) + words[-2]
+    return jnp.concatenate([((mixed ^ mixed >> 15) * jnp.uint32(0x297A2D39))[None], words])
+
+
 def _block_size(plan: Schedule) -> int:
+    """If possible a divisor of the number of steps, as a shorter block is compiled apart."""
     longest = max(1, min(_BLOCK, plan.num_steps // plan.num_points))
-    return next(size for size in range(longest, 0, -1) if plan.num_steps % size == 0)
+    sizes = range(longest, longest // 4, -1)
+    return next((size for size in sizes if plan.num_steps % size == 0), longest)
 
 
 def _convert_rate(name: str, rate: Any) -> Any:

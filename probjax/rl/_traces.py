@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from probjax._core.pytree import Pytree
-from probjax._numerics.scan import entry, with_entry
+from probjax._numerics.cells import after, load, store
 from probjax.mdp._dynamics import IN_BOUNDS
 from probjax.rl._curve import Schedule
-from probjax.rl._table_loop import Moment, TableRun, TableState
+from probjax.rl._table_loop import Moment, TableRun, TableState, counted
 from probjax.rl._walking import Actor
 
 # With more states than this, traces are kept for the latest steps alone, so that a step's cost
@@ -62,21 +62,22 @@ def learn_values(
 
     def learn(values: Array, visits: Array, traces: Any, moment: Moment) -> tuple:
         step, here = moment.step, moment.step.observations
-        value, number = entry((values, visits), here)
-        ahead = jnp.where(step.terminated, 0, entry(values, step.next_observations))
+        ahead = jnp.where(step.terminated, 0, load(values, step.next_observations))
         target = step.rewards + run.discount * ahead
         if has_traces:
-            fading = run.discount * decay
+            (value, number), fading = load((values, visits), here), run.discount * decay
             size = moment.step_size(number, 1 - fading)
             traces = traces.visiting(here, size)
-            values = with_entry(values, value - size * (value - traces.old_value), here)
+            values = store(values, here, value - size * (value - traces.old_value))
             values = traces.added_to(values, target - traces.old_value)
             weights = jnp.where(step.is_last, 0, fading) * traces.weights
-            old_value = jnp.where(step.is_last, entry(values, moment.observation), ahead)
-            traces = traces.replace(weights=weights, old_value=old_value)
+            old_value = jnp.where(step.is_last, load(values, moment.observation), ahead)
+            traces, visits = (
+                traces.replace(weights=weights, old_value=old_value),
+                counted(visits, here),
+            )
         else:
-            values = with_entry(values, value + moment.step_size(number) * (target - value), here)
-        action = actor.choose(moment.words, moment.observation)
-        return values, with_entry(visits, number + 1, here), traces, action
+            values, visits = moment.moved(values, visits, here, target)
+        return values, visits, traces, actor.choose(moment.words, after(visits, moment.observation))
 
     return run.run(learn, values, state, plan)

@@ -167,7 +167,7 @@ class Trainer:
         seed, shape = seed_of(self.key), (self.rollout_length, self.num_envs)
         number = words_per_step(self.simulator, actor) + num_spare_words
 
-        def play(carry: tuple[Learner, Array]) -> tuple[Any, Tally, Array]:
+        def play(carry: tuple[Learner, Array], _: int) -> tuple[Any, Tally, Array]:
             learner, sound = carry
             numbers = learner.steps + jnp.arange(self.batch_size, dtype=jnp.int32).reshape(shape)
             was_finite = _is_finite(learner)
@@ -184,9 +184,7 @@ class Trainer:
         plan = Schedule(
             self.num_steps, self.batch_size, self.num_points, name if self.progress else None
         )
-        (learner, sound), curves = plan.run(
-            play, (learner, jnp.array(True)), learner.steps, self.dtype
-        )
+        (learner, sound), curves = plan.run(play, (learner, jnp.array(True)), learner.steps)
         raise_unless(sound, UNSOUND)
         cause = "the weights are no longer finite. Lower the step size, or bound env's states"
         warn_unless(_is_finite(learner), cause)

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 
 from probjax._core.batching import select
 from probjax._core.pytree import Pytree
+from probjax._numerics.cells import after
 from probjax.rl._simulator import Simulator
 
 
@@ -60,14 +61,18 @@ class Actor(NamedTuple):
 
 
 def advance(
-    simulator: Simulator, walker: Walker, action: Any, words: Array, fresh: Walker
+    simulator: Simulator,
+    walker: Walker,
+    action: Any,
+    words: Array,
+    start: Callable[[Trajectory], Walker],
 ) -> tuple[Walker, Trajectory, Array]:
-    """One step: the walker, which is `fresh` if the episode is over, the step, and the episode's
+    """One step: the walker, from `start(step)` if the episode is over, the step, and the episode's
     return so far."""
     seen, state, reward, *flags = simulator.move(words, walker.state, action)
     step = Trajectory(walker.observation, action, reward.astype(walker.earned.dtype), seen, *flags)
     earned = walker.earned + step.rewards
-    return select(step.is_last, fresh, Walker(seen, state, earned)), step, earned
+    return select(step.is_last, start(step), Walker(seen, state, earned)), step, earned
 
 
 def words_per_step(simulator: Simulator, actor: Actor) -> int:
@@ -82,7 +87,15 @@ def stepper(
 
     def step(walker: Walker, words: Array) -> tuple[Walker, tuple[Trajectory, Array]]:
         choice = actor.choose(words[second : second + actor.num_words], walker.observation)
-        fresh = Walker.start(simulator, words[:first], walker.earned.dtype)
+
+        def fresh(step: Trajectory) -> Walker:
+            own = (
+                words[:first]
+                if simulator.num_observations is None
+                else after(step.rewards, words[:first])
+            )
+            return Walker.start(simulator, own, step.rewards.dtype)
+
         action = actor.perform(choice)
         walker, step, earned = advance(simulator, walker, action, words[first:second], fresh)
         return walker, (step.replace(actions=choice), earned)

@@ -87,5 +87,5 @@ def test_models_can_be_vmapped():
     envs = jax.vmap(from_mdp, (0, None))(stack, np.eye(4)[2])
     rewards = jax.vmap(lambda env, key: env.step(key, env.reset(key)[1], 1)[2])(envs, keys(3))
     np.testing.assert_array_equal(rewards, stack.rewards[:, 2, 1])
-    with pytest.raises(ValueError, match=r"env\.starts has shape \(3, 4\)"):
+    with pytest.raises(ValueError, match=r"env\.terminal has shape \(3, 4\)"):
         envs.reset(KEY)

@@ -5,7 +5,6 @@ import pytest
 from scipy import stats
 
 from probjax._numerics import words
-from probjax._numerics.drawing import pick_in_row, thresholds
 
 pytestmark = pytest.mark.old_jax
 KEY = jax.random.key(0)
@@ -46,17 +45,3 @@ def test_the_extreme_words_stay_in_range_in_either_precision(float64):
         edge = stats.norm.ppf(2.0**-24)
         np.testing.assert_allclose(words.normal(EXTREMES, dtype), [edge, -edge], rtol=1e-5)
     assert words.below(EXTREMES, 7).tolist() == [0, 6]
-
-
-@pytest.mark.parametrize("width", [1, 2, 3, 8, 13])
-def test_bisection_finds_what_a_search_does_and_never_a_zero(width):
-    rng = np.random.default_rng(width)
-    probs = rng.random((12, width)) * (rng.random((12, width)) < 0.5)
-    probs[np.arange(12), rng.integers(width, size=12)] += 0.1
-    table = np.asarray(thresholds(jnp.asarray(probs / probs.sum(1, keepdims=True))))
-    top = np.float32(1 - 2.0**-24)
-    uniforms = np.minimum(np.float32([0, top, *table.ravel(), *rng.random(50)]), top)
-    each = jax.vmap(jax.vmap(pick_in_row, (None, None, 0)), (None, 0, None))
-    picks = np.asarray(jax.jit(each)(table.reshape(4, 3, width), np.arange(12), uniforms))
-    np.testing.assert_array_equal(picks, [row.searchsorted(uniforms, "right") for row in table])
-    assert (np.take_along_axis(probs, picks, 1) > 0).all()
