@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
+from jax.core import Tracer, eval_context
+from jax.extend.core import get_opaque_trace_state
 
 # Rounding may be this share of a column's variation: it then adds 0.25% to its variance.
 _MAX_ROUNDING = 0.05
@@ -15,6 +16,12 @@ _SAMPLED_ROWS = 512
 def is_traced(tree: Any) -> bool:
     """Whether any leaf is known only to a JAX transformation."""
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def under_transformation() -> bool:
+    state = get_opaque_trace_state()
+    with eval_context():
+        return state != get_opaque_trace_state()
 
 
 def default_float() -> np.dtype:

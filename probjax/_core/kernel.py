@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from probjax._core import checks
 from probjax._core.arguments import STANDARD, Argument, Static
-from probjax._core.arrays import is_traced
+from probjax._core.arrays import is_traced, under_transformation
 from probjax._core.spoil import spoil_unless
 
 P = ParamSpec("P")
@@ -66,12 +66,15 @@ def raise_unless(valid: Array, message: str, *numbers: Array | int) -> None:
     _refusals.get().append(_Report(valid, Static(message), lax.stop_gradient(numbers)))
 
 
-def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def kernel(
+    advice: str = "", cpu_options: dict[str, Any] | None = None, /, **kinds: Argument
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Convert, check and compile: `kinds` says how for each argument not in `STANDARD`.
 
     The value checks are compiled with the body, where they cost little and also cover traced
     values. Only a failure, or a call under a transformation, repeats them to raise an error.
-    `advice` completes the warning that `warn_unless` asks for.
+    `advice` completes the warning that `warn_unless` asks for. `cpu_options` go to the compiler on
+    a plain call: under a transformation JAX allows none.
     """
 
     def decorate(body: Callable[P, R]) -> Callable[P, R]:
@@ -89,7 +92,6 @@ def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]],
                         arguments[name] = table[name].check(name, value, arguments)
             return arguments
 
-        @jax.jit
         @full_precision
         def compiled(values: list[Any]) -> tuple[R, Array, list[_Report], list[_Report]]:
             verdicts, convergence, refusals = [], [], []
@@ -106,6 +108,8 @@ def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]],
             causes = [report for report in convergence if report.message.value]
             return spoil_unless(valid, result), status, causes, refusals
 
+        usual, tuned = jax.jit(compiled), jax.jit(compiled, compiler_options=cpu_options)
+
         @functools.wraps(body)
         def public(*args: P.args, **kwargs: P.kwargs) -> R:
             given = signature.bind(*args, **kwargs).arguments
@@ -115,7 +119,8 @@ def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]],
                 optional = defaults[name] is None
                 value = kind.infer(given) if optional and value is None else value
                 values.append(None if optional and value is None else kind.convert(name, value))
-            result, status, causes, refusals = compiled(values)
+            is_tuned = cpu_options and jax.default_backend() == "cpu" and not under_transformation()
+            result, status, causes, refusals = (tuned if is_tuned else usual)(values)
             status = None if is_traced(status) else np.asarray(status)
             if status is None or status == _INVALID:
                 with jax.ensure_compile_time_eval():

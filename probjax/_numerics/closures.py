@@ -13,11 +13,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax import Array
-from jax.core import eval_context
-from jax.extend.core import get_opaque_trace_state
 from jax.tree_util import Partial
 
 from probjax._core.arguments import Arguments
+from probjax._core.arrays import under_transformation
 from probjax._core.kernel import full_precision
 from probjax._numerics.program import Program, trace
 
@@ -38,7 +37,7 @@ def opening(
 
         @functools.wraps(kernel)
         def public(*args: P.args, **kwargs: P.kwargs) -> R:
-            if not (always or _under_transformation()):
+            if not (always or under_transformation()):
                 return kernel(*args, **kwargs)
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
@@ -63,12 +62,6 @@ def opened(function: Callable[..., Any], *examples: Any) -> Partial:
     program, closure = trace(flat, examples)
     dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves((closure, examples)))
     return Partial(_Opened(program, dtypes, structures[0]), closure)
-
-
-def _under_transformation() -> bool:
-    state = get_opaque_trace_state()
-    with eval_context():
-        return state != get_opaque_trace_state()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -240,5 +240,5 @@ def _still_valid(state: TableState, fresh: Array, table: Array) -> tuple[TableSt
 
 def _falling_epsilon(steps_per_entry: Array, on_policy: bool) -> Array:
     """SARSA's values are those of its own exploring, so it must stop sooner."""
-    share = lax.rsqrt(1 + steps_per_entry / (4 if on_policy else 16))
+    share = lax.rsqrt(1 + steps_per_entry / (2 if on_policy else 16))
     return share if on_policy else share * lax.rsqrt(share)

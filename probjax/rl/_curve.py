@@ -1,6 +1,5 @@
 """The outer loop of every agent, and the learning curve that it keeps."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +13,6 @@ from probjax._core.arguments import Argument, Static, count
 from probjax._core.progress import ProgressBar
 from probjax._core.pytree import Pytree
 from probjax._numerics.scan import entry, stacked_zeros, with_entry
-from probjax._numerics.turns import in_turns
 
 T = TypeVar("T")
 
@@ -73,9 +71,7 @@ class Schedule(NamedTuple):
         num_rounds, rest = divmod(self.num_steps, self.size)
         num_points = min(self.num_points, num_rounds)
         stops = np.arange(1, num_points + 1, dtype=np.int64) * num_rounds // num_points
-        run = functools.partial(self._tallies, play, state, stops.astype(np.int32), rest)
-        # A progress bar can follow a batch only if its members advance together.
-        state, sums, earned = in_turns(run) if self.label is None else run()
+        state, sums, earned = self._tallies(play, state, stops.astype(np.int32), rest)
         steps = (rest + stops * self.size).astype(np.int32)
         means = sums.returns / jnp.maximum(sums.episodes, 1)
         return state, {

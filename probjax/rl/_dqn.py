@@ -10,13 +10,12 @@ from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
 from probjax._core.arguments import FRACTION, count
-from probjax._core.kernel import kernel
 from probjax._core.pytree import Pytree
 from probjax._numerics.closures import opening
 from probjax._numerics.words import below, uniform
 from probjax.envs import Env
 from probjax.mdp._dynamics import take
-from probjax.rl._arguments import opened_optimizer, shared
+from probjax.rl._arguments import agent, opened_optimizer
 from probjax.rl._curve import Training
 from probjax.rl._learner import Learner
 from probjax.rl._networks import ValueFunction
@@ -49,8 +48,8 @@ class Replay(Pytree):
 
 
 @opening(opened_optimizer("action values"), always=True)
-@kernel(
-    **shared(LearnedActionValues),
+@agent(
+    LearnedActionValues,
     epsilon=RATE,
     target_step_size=FRACTION,
     buffer_size=count(1),

@@ -13,6 +13,7 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from probjax._core.arguments import count
+from probjax._numerics.linalg import dot
 from probjax._numerics.words import draw_words, uniform
 
 Layers = list[tuple[Array, Array]]
@@ -54,10 +55,7 @@ class MLP:
         """The outputs for one observation."""
         x = flattened(observation)
         for index, (weights, biases) in enumerate(params):
-            x = (
-                jnp.matmul(self.activation(x) if index else x, weights, precision="highest")
-                + biases
-            )
+            x = dot(self.activation(x) if index else x, weights) + biases
         return x
 
 

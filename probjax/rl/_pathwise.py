@@ -7,17 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
-from probjax._core.kernel import kernel, raise_unless
+from probjax._core.kernel import raise_unless
 from probjax._numerics.linalg import unless_zero
 from probjax.envs import Env
-from probjax.rl._arguments import shared
+from probjax.rl._arguments import agent
 from probjax.rl._learner import Learner
 from probjax.rl._policy_gradient import LearnedPolicy, with_opened_optimizer
 from probjax.rl._training import Rollout, Trainer, flat, in_units, value_loss, values_of
 
 
 @with_opened_optimizer
-@kernel(**shared(LearnedPolicy))
+@agent(LearnedPolicy)
 def pathwise(
     key: PRNGKeyArray,
     env: Env,

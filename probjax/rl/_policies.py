@@ -7,11 +7,12 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
 from probjax._core.kernel import kernel, raise_unless
 from probjax._core.pytree import STATIC, Pytree
+from probjax._numerics.linalg import fold, larger
 from probjax._numerics.words import draw_words, normal, uniform
 from probjax.rl._networks import OBSERVATION, SELF, Network
 from probjax.rl._walking import Actor
@@ -41,7 +42,7 @@ class Policy(Pytree, abc.ABC):
 
     @abc.abstractmethod
     def score(self, inputs: Any, choice: Array) -> tuple[Array, Array]:
-        """The log probability of the actor's `choice` at the network's `inputs`, and the entropy."""
+        """The log probability of the actor's `choice`, and the entropy, at the network's inputs."""
 
 
 class DiscretePolicy(Policy):
@@ -79,12 +80,14 @@ class DiscretePolicy(Policy):
         return Actor(0 if self.is_greedy else self.num_actions, choose)
 
     def score(self, inputs: Any, choice: Array) -> tuple[Array, Array]:
-        log_probs = jax.nn.log_softmax(self.logits(inputs))
-        finite = (
-            log_probs if self.allowed is None else jnp.where(self.allowed[inputs], log_probs, 0)
-        )
-        is_chosen = jnp.arange(self.num_actions) == choice
-        return jnp.where(is_chosen, finite, 0).sum(), -(jnp.exp(log_probs) * finite).sum()
+        logits = self.logits(inputs)
+        logits -= lax.stop_gradient(fold(larger, logits))
+        weights = jnp.exp(logits)
+        total = fold(jnp.add, weights)
+        logits = logits if self.allowed is None else jnp.where(self.allowed[inputs], logits, 0)
+        chosen = fold(jnp.add, jnp.where(jnp.arange(len(logits)) == choice, logits, 0))
+        mean = fold(jnp.add, weights * logits) / total
+        return chosen - jnp.log(total), jnp.log(total) - mean
 
 
 class ContinuousPolicy(Policy):

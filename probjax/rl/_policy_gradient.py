@@ -1,19 +1,21 @@
 """REINFORCE, actor-critic and PPO: one update, with three settings."""
 
+import itertools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
 from probjax._core.arguments import NON_NEGATIVE, count
-from probjax._core.kernel import kernel
 from probjax._numerics.closures import opening
 from probjax._numerics.linalg import unless_zero
 from probjax.envs import Env
 from probjax.mdp._dynamics import take
-from probjax.rl._arguments import opened_optimizer, shared
+from probjax.rl._arguments import agent, opened_optimizer
 from probjax.rl._curve import Training
 from probjax.rl._learner import Learner
 from probjax.rl._networks import ValueFunction
@@ -33,12 +35,11 @@ class LearnedPolicy(Training):
     value_function: ValueFunction
 
 
-_ARGUMENTS = shared(LearnedPolicy) | {"entropy_bonus": NON_NEGATIVE}
 with_opened_optimizer = opening(opened_optimizer("policy"), always=True)
 
 
 @with_opened_optimizer
-@kernel(**_ARGUMENTS)
+@agent(LearnedPolicy, entropy_bonus=NON_NEGATIVE)
 def reinforce(
     key: PRNGKeyArray,
     env: Env,
@@ -68,7 +69,7 @@ def reinforce(
 
 
 @with_opened_optimizer
-@kernel(**_ARGUMENTS)
+@agent(LearnedPolicy, entropy_bonus=NON_NEGATIVE)
 def actor_critic(
     key: PRNGKeyArray,
     env: Env,
@@ -95,7 +96,13 @@ def actor_critic(
 
 
 @with_opened_optimizer
-@kernel(**_ARGUMENTS, clip=NON_NEGATIVE, num_epochs=count(1), num_minibatches=count(1))
+@agent(
+    LearnedPolicy,
+    entropy_bonus=NON_NEGATIVE,
+    clip=NON_NEGATIVE,
+    num_epochs=count(1),
+    num_minibatches=count(1),
+)
 def ppo(
     key: PRNGKeyArray,
     env: Env,
@@ -177,10 +184,10 @@ def _ascend(
         def minibatch_loss(learner: Learner, rows: Array) -> Array:
             return loss(learner, jax.tree.map(lambda x: take(x, rows), batch))
 
-        rows = _minibatches(words[-num_epochs:].reshape(num_epochs, -1), num_minibatches)
+        rows = _minibatches(words[-1].ravel(), num_epochs, num_minibatches)
         return trainer.descend(learner, minibatch_loss, rows), rollout
 
-    fields = trainer.run(name, learner, update, learner.policy.actor(), num_epochs)
+    fields = trainer.run(name, learner, update, learner.policy.actor(), int(reuse is not None))
     return LearnedPolicy(
         **fields, policy=fields["state"].policy, value_function=fields["state"].critic
     )
@@ -191,10 +198,17 @@ def _standardized(errors: Array) -> Array:
     return centred * unless_zero(lax.rsqrt, jnp.square(centred).mean())
 
 
-def _minibatches(words: Array, number: int) -> Array:
-    """The rows of each epoch's minibatches, in random order. What is left over is left out."""
-    size = words.shape[1]
+def _minibatches(words: Array, num_epochs: int, number: int) -> Array:
+    """The rows of each epoch's minibatches. What is left over is left out of that epoch.
+
+    Sorting is slow, so there is one shuffle, which each epoch walks through with its own stride.
+    """
+    size = len(words)
     # With the row in a word's low bits, one array is sorted and not two.
-    mask = jnp.uint32(2 ** (size - 1).bit_length() - 1)
-    rows = lax.sort(words & ~mask | jnp.arange(size, dtype=jnp.uint32), is_stable=False) & mask
-    return rows[:, : size - size % number].reshape(-1, size // number).astype(jnp.int32)
+    mask, places = np.uint32(2 ** (size - 1).bit_length() - 1), jnp.arange(size, dtype=jnp.uint32)
+    shuffled = (lax.sort(words & ~mask | places, is_stable=False) & mask).astype(jnp.int32)
+    coprime = (stride for stride in itertools.count(number) if math.gcd(stride, size) == 1)
+    strides = np.fromiter(coprime, np.uint32, num_epochs)[:, None]
+    return take(shuffled, places[: size - size % number] * strides % size).reshape(
+        -1, size // number
+    )

@@ -1,6 +1,7 @@
 """The loop of the tabular agents, which learn after every step, and their step sizes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from probjax._core.pytree import Pytree
 from probjax._numerics.cells import after, load, store
 from probjax._numerics.closures import opened
 from probjax._numerics.linalg import fold
+from probjax._numerics.turns import in_turns
 from probjax._numerics.words import words_at
 from probjax.rl._curve import Schedule, Tally
 from probjax.rl._given_policy import UNSOUND
@@ -151,8 +153,9 @@ class TableRun(NamedTuple):
             state = state.replace(steps=state.steps + size)
             return (table, state, in_range), tally, state.walker.earned
 
-        carry = table, state, jnp.array(True)
-        (table, state, in_range), curves = plan.run(block, carry, state.steps)
+        run = partial(plan.run, block, (table, state, jnp.array(True)), state.steps)
+        # A progress bar can follow a batch only if its members advance together.
+        (table, state, in_range), curves = in_turns(run) if plan.label is None else run()
         raise_unless(in_range, f"a schedule for {' or '.join(self.rates)} left the range 0 to 1")
         raise_unless(jnp.isfinite(curves["rewards"].sum()), UNSOUND)
         return table, {**curves, "state": state}

@@ -9,12 +9,11 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from probjax._core import checks
-from probjax._core.arguments import ZERO_OR_POSITIVE, Argument, Arguments, instance_of
-from probjax._core.kernel import kernel
+from probjax._core.arguments import FRACTION, ZERO_OR_POSITIVE, Argument, Arguments, instance_of
 from probjax._numerics.closures import opening
 from probjax._numerics.words import seed_of
 from probjax.envs import Env
-from probjax.rl._arguments import check_resume, opened_optimizer, shared
+from probjax.rl._arguments import agent, check_resume, opened_optimizer
 from probjax.rl._curve import Schedule, Training
 from probjax.rl._given_policy import POLICY, actor_of, opened_policy
 from probjax.rl._learner import Learner
@@ -35,11 +34,6 @@ class StateValues(Training):
     """
 
     values: Float[Array, " S"] | ValueFunction
-
-
-def _check_decay(name: str, decay: Array, _: Arguments) -> Array:
-    checks.require_fraction(name, checks.with_shape(name, decay, "", ()))
-    return decay
 
 
 def _is_tabular(arguments: Arguments) -> bool:
@@ -64,15 +58,13 @@ def _opened(arguments: Arguments) -> Arguments:
 
 
 @opening(_opened, always=True)
-@kernel(
-    **shared(StateValues)
-    | {
-        "policy": POLICY,
-        "step_size": RATE,
-        "trace_decay": ZERO_OR_POSITIVE._replace(check=_check_decay),
-        "network": NETWORK,
-        "resume": Argument(instance_of(StateValues), _check_resume),
-    }
+@agent(
+    StateValues,
+    policy=POLICY,
+    step_size=RATE,
+    trace_decay=ZERO_OR_POSITIVE._replace(check=FRACTION.check),
+    network=NETWORK,
+    resume=Argument(instance_of(StateValues), _check_resume),
 )
 def td(
     key: PRNGKeyArray,
