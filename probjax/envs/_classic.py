@@ -5,7 +5,7 @@ import math
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from probjax._core import checks
 from probjax._core.pytree import STATIC
@@ -64,7 +64,9 @@ class CartPole(_Mechanism):
 
     def _move(self, words: Array, value: Array, action: Array) -> tuple[Array, Array, Array, Array]:
         _, velocity, angle, spin = value
-        mass, sin, cos = self.cart_mass + self.pole_mass, jnp.sin(angle), jnp.cos(angle)
+        # Without the barrier, each of their uses would compute them again.
+        sin, cos = lax.optimization_barrier((jnp.sin(angle), jnp.cos(angle)))
+        mass = self.cart_mass + self.pole_mass
         lever = self.pole_mass * self.half_length / mass
         push = jnp.where(action == 1, self.force, -self.force) / mass + lever * spin**2 * sin
         turn = (self.gravity * sin - cos * push) / (4 / 3 * self.half_length - lever * cos**2)

@@ -9,6 +9,7 @@ from jaxtyping import PRNGKeyArray
 
 from probjax._core.pytree import Pytree
 from probjax._numerics.words import as_key, seed_of, words_at
+from probjax.rl._mlp import flattened
 from probjax.rl._networks import Blueprint, ValueFunction
 from probjax.rl._policies import ContinuousPolicy, DiscretePolicy, Policy
 from probjax.rl._simulator import Simulator
@@ -49,15 +50,15 @@ class Learner(Pytree):
         dtype: Any,
     ) -> Self:
         before = -1 - jnp.arange(num_envs, dtype=jnp.int32)
-        words = words_at(seed_of(key), before, simulator.num_words[0] + 4)
-        keys, zero = (as_key(words[-2:, 0]), as_key(words[-4:-2, 0])), jnp.zeros((), dtype)
+        words = words_at(seed_of(key), before, simulator.num_words[0] + 2)
+        key, zero = as_key(words[-2:, 0]), jnp.zeros((), dtype)
         policy, name, size = None, "network", 1
         if role == "policy":
-            policy, name = _new_policy(keys[0], simulator, networks[0], dtype), "value_network"
+            policy, name = _new_policy(key, simulator, networks[0], dtype), "value_network"
         elif role == "action values":
             size = simulator.require_actions("dqn")
         critic = ValueFunction(
-            networks[-1].build(name, keys[1], simulator, size, dtype), zero, zero + 1
+            networks[-1].build(name, key, simulator, size, dtype), zero, zero + 1
         )
         walkers = start_many(simulator, words, dtype)
         return cls(policy, critic, walkers, jnp.int32(0), zero)
@@ -83,8 +84,14 @@ class Learner(Pytree):
     def having_seen(self, observations: Any, weight: Array) -> Self:
         """With the networks' input moments moved towards those of a batch."""
 
+        holders = [holder for holder in (self.policy, self.critic) if holder is not None]
+        known = [x.network.moments for x in holders if x.network.moments is not None]
+        if not known:
+            return self
+        moments = known[0].updated(jax.vmap(flattened)(observations).astype(weight.dtype), weight)
+
         def updated(holder: Any) -> Any:
-            return holder.replace(network=holder.network.having_seen(observations, weight))
+            return holder.replace(network=holder.network.with_moments(moments))
 
         policy = None if self.policy is None else updated(self.policy)
         return self.replace(policy=policy, critic=updated(self.critic))

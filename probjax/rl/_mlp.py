@@ -18,6 +18,9 @@ from probjax._numerics.words import draw_words, uniform
 
 Layers = list[tuple[Array, Array]]
 
+# So that a step size moves a linear function about as far as one with 64 hidden units.
+_LINEAR_GAIN = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class MLP:
@@ -56,7 +59,7 @@ class MLP:
         x = flattened(observation)
         for index, (weights, biases) in enumerate(params):
             x = dot(self.activation(x) if index else x, weights) + biases
-        return x
+        return x if self.hidden else _LINEAR_GAIN * x
 
 
 def flattened(observation: Any) -> Array:

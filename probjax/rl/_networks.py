@@ -57,12 +57,6 @@ class Network(Pytree):
         apply = self.apply.apply if isinstance(self.apply, MLP) else self.apply
         return jnp.ravel(apply(self.whole(), _as_floats(inputs, self.num_observations, dtype)))
 
-    def having_seen(self, observations: Any, weight: Array) -> Self:
-        if self.moments is None:
-            return self
-        samples = jax.vmap(flattened)(observations).astype(self.moments.mean.dtype)
-        return self.with_moments(self.moments.updated(samples, weight))
-
     def with_moments(self, new: Moments | None) -> Self:
         """The same function, on inputs that are standardised afresh.
 
@@ -75,6 +69,10 @@ class Network(Pytree):
         biases += (old.standardized(new.mean)[:, None] * weights).sum(0)
         weights *= jnp.where(old.variance > 0, jnp.sqrt(new.variance) * old.precision, 1)[:, None]
         return self.replace(moments=new, params=[(weights, biases), *later])
+
+
+def is_finite(tree: Any) -> Array:
+    return jnp.isfinite(flattened(tree).sum())
 
 
 def _as_floats(observation: Any, num_observations: int | None, dtype: Any) -> Any:

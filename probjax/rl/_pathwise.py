@@ -13,7 +13,16 @@ from probjax.envs import Env
 from probjax.rl._arguments import agent
 from probjax.rl._learner import Learner
 from probjax.rl._policy_gradient import LearnedPolicy, with_opened_optimizer
-from probjax.rl._training import Rollout, Trainer, flat, in_units, value_loss, values_of
+from probjax.rl._training import Rollout, Trainer, flat, in_units, values_of
+from probjax.rl._walking import Trajectory, Walker, stepper
+
+# At the start of a run: the actions' noise, and the critic's share in each step of the returns.
+_NOISE, _CRITIC_SHARE = 0.6, 0.1
+_SCALING_STEPS, _SCALING_WEIGHT = 8, 0.02
+# In units of their running size. A rollout with larger rewards counts for less, in proportion.
+_USUAL_REWARDS = 30
+# Where tanh is flat no gradient brings a choice back, so beyond this it pays a small penalty.
+_STEEP, _PENALTY = 1.5, 0.02
 
 
 @with_opened_optimizer
@@ -29,8 +38,8 @@ def pathwise(
     network: Any = None,
     value_network: Any = None,
     trace_decay: float | Array = 0.95,
-    num_envs: int = 16,
-    rollout_length: int = 16,
+    num_envs: int = 4,
+    rollout_length: int = 48,
     planned_steps: int | None = None,
     resume: LearnedPolicy | None = None,
     num_points: int = 100,
@@ -40,7 +49,7 @@ def pathwise(
 
     Actions are continuous. They are noisy in training, but the policy returned is not.
     """
-    trainer = Trainer.of(locals(), step_size=4e-3)
+    trainer = Trainer.of(locals(), step_size=4e-3, annealing=2)
     if trainer.simulator.num_actions is not None:
         raise ValueError("pathwise needs continuous actions, but env has num_actions: use ppo")
     learner: Any = trainer.start("policy", network, value_network)
@@ -51,37 +60,72 @@ def pathwise(
         )
 
     def update(learner: Any, words: Array) -> tuple[Learner, Rollout]:
-        def mean_return(weights: dict[str, Any]) -> tuple[Array, Rollout]:
-            policy: Any = learner.with_weights(learner.weights | weights).policy
-            rollout = trainer.roll_out(learner, policy.actor(), words)
-            is_first = jnp.roll(rollout.steps.is_last, 1, 0).at[0].set(True)
-            returns = trainer.targets(learner.critic, rollout.steps, 1.0)
-            return jnp.where(is_first, returns, 0).mean(), rollout
-
-        own = {name: value for name, value in learner.weights.items() if name != "value"}
-        ascent, rollout = jax.grad(mean_return, has_aux=True)(own)
-        learner = trainer.rescaled(learner, rollout.steps)
-        targets = trainer.targets(learner.critic, rollout.steps, trace_decay)
-        errors = targets - values_of(learner.critic, rollout.steps.observations)
-        learner = trainer.levelled(learner, errors)
-        inputs = jax.vmap(learner.critic.network.inputs)(flat(rollout.steps.observations))
-        outputs = in_units(learner.critic, flat(targets))
-
-        def critic_loss(params: Any) -> Array:
-            critic = learner.with_weights(learner.weights | {"value": params}).critic
-            return value_loss(critic, inputs, outputs)
-
+        log_std = jnp.log(_NOISE * jnp.sqrt(trainer.remaining(learner)))
+        policy = learner.policy.replace(log_std=jnp.full_like(learner.policy.log_std, log_std))
+        slopes, rollout = _action_slopes(trainer, learner.replace(policy=policy), words)
+        steps = rollout.steps
+        # An unstable system runs away until it is under control. That must not set the scales.
+        first_steps = jax.tree.map(lambda x: x[:_SCALING_STEPS], steps)
+        learner = trainer.rescaled(learner, first_steps, _SCALING_WEIGHT)
         unit = unless_zero(lax.rsqrt, learner.reward_power)
-        gradient = jax.tree.map(lambda x: -unit * x, ascent)
-        gradient["value"] = jax.grad(critic_loss)(learner.weights["value"])
-        weights, state = trainer.stepped(
-            learner, learner.weights, learner.optimizer_state, gradient
-        )
-        return learner.with_weights(weights).replace(optimizer_state=state), rollout
+        wildness = unit * jnp.abs(steps.rewards).max(0) / _USUAL_REWARDS
+        trust = jnp.broadcast_to(1 / jnp.maximum(wildness, 1), steps.rewards.shape)
+        targets = trainer.targets(learner.critic, steps, trace_decay)
+        errors = targets - values_of(learner.critic, steps.observations)
+        learner = trainer.levelled(learner, trust * (trust * errors), trainer.is_endless(steps))
+        slopes *= (unit * trust * _foresight(steps))[..., None]
+        batch = steps.observations, slopes, in_units(learner.critic, targets), trust
+        batches = jax.tree.map(lambda x: x[None], flat(batch))
+        return trainer.descend(learner, _loss, batches), rollout
 
     fields = trainer.run("pathwise", learner, update, learner.policy.actor())
     learner = fields["state"]
     return LearnedPolicy(**fields, policy=learner.policy.greedy(), value_function=learner.critic)
+
+
+def _loss(learner: Any, batch: Any) -> Array:
+    observations, slopes, wanted, trust = batch
+    policy, networks = learner.policy, (learner.policy.network, learner.critic.network)
+    choices, values = jax.vmap(lambda x: [n.outputs(n.inputs(x)) for n in networks])(observations)
+    is_bounded = jnp.isfinite(policy.high - policy.low).ravel()
+    excess = jnp.where(is_bounded, jnp.maximum(jnp.abs(choices) - _STEEP, 0), 0)
+    gains = (slopes * choices - _PENALTY * jnp.square(excess)).sum(1)
+    return (0.5 * jnp.square(trust * (values[:, 0] - wanted)) - gains).mean()
+
+
+def _action_slopes(trainer: Trainer, learner: Any, words: Array) -> tuple[Array, Rollout]:
+    """The derivative of the return by each step's choice, and the rollout.
+
+    The critic smooths these at first. Its share fades, and with it the bias that it brings.
+    """
+    actor, decay = learner.policy.actor(), 1 - _CRITIC_SHARE * trainer.remaining(learner) ** 2
+
+    def nudged(walker: Walker, inputs: tuple[Array, Array]) -> tuple[Walker, Any]:
+        own = actor._replace(choose=lambda *given: actor.choose(*given) + inputs[1])
+        return stepper(trainer.simulator, own)(walker, inputs[0])
+
+    def total(nudges: Array) -> tuple[Array, Rollout]:
+        inputs = words.swapaxes(0, 1), nudges
+        walkers, (steps, earned) = lax.scan(jax.vmap(nudged, (0, (1, 0))), learner.walkers, inputs)
+        is_first = jnp.roll(steps.is_last, 1, 0).at[0].set(True)
+        returns = trainer.targets(learner.critic, steps, decay)
+        return jnp.where(is_first, returns, 0).sum(), Rollout(walkers, steps, earned)
+
+    nudges = jnp.zeros((*words.shape[1:], actor.num_words), trainer.dtype)
+    return jax.grad(total, has_aux=True)(nudges)
+
+
+def _foresight(steps: Trajectory) -> Array:
+    """A weight for each step that falls to 0 towards a cut, where the critic must stand in.
+
+    Any positive weights have the same optimum, and these keep the critic's errors out of it.
+    """
+    length = len(steps.rewards)
+    times = jnp.arange(length, dtype=jnp.int32)[:, None]
+    ends = jnp.where(steps.terminated, 2 * length, jnp.where(steps.truncated, times, length - 1))
+    nearest = lax.cummin(jnp.where(steps.is_last, times, length - 1), 0, reverse=True)
+    ahead = jnp.take_along_axis(ends, nearest, 0) + 1 - times
+    return jnp.square(jnp.minimum(ahead.astype(steps.rewards.dtype) / length, 1))
 
 
 def _passes_derivatives(trainer: Trainer, learner: Any) -> Array:

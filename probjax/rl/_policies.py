@@ -14,7 +14,7 @@ from probjax._core.kernel import kernel, raise_unless
 from probjax._core.pytree import STATIC, Pytree
 from probjax._numerics.linalg import fold, larger
 from probjax._numerics.words import draw_words, normal, uniform
-from probjax.rl._networks import OBSERVATION, SELF, Network
+from probjax.rl._networks import OBSERVATION, SELF, Network, is_finite
 from probjax.rl._walking import Actor
 
 
@@ -30,8 +30,7 @@ class Policy(Pytree, abc.ABC):
         return actor.perform(actor.choose(draw_words(key, actor.num_words), observation))
 
     def is_finite(self) -> Array:
-        learned = self.network.params, self.network.moments
-        return jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(learned)))
+        return is_finite((self.network.params, self.network.moments))
 
     @abc.abstractmethod
     def greedy(self) -> Self:

@@ -167,7 +167,7 @@ def _ascend(
         learner = trainer.rescaled(learner, rollout.steps)
         targets = trainer.targets(learner.critic, rollout.steps, trace_decay)
         errors = flat(targets - values_of(learner.critic, rollout.steps.observations))
-        learner = trainer.levelled(learner, errors)
+        learner = trainer.levelled(learner, errors, trainer.is_endless(rollout.steps))
         policy, critic, steps = learner.policy, learner.critic, flat(rollout.steps)
         inputs = jax.vmap(policy.network.inputs)(steps.observations)
         batch = (

@@ -14,7 +14,7 @@ from probjax._numerics.words import seed_of, words_at
 from probjax.rl._curve import Schedule, Tally
 from probjax.rl._given_policy import UNSOUND
 from probjax.rl._learner import Learner, Role
-from probjax.rl._networks import Blueprint, ValueFunction
+from probjax.rl._networks import Blueprint, ValueFunction, is_finite
 from probjax.rl._returns import backward_sums
 from probjax.rl._scales import followed, limited
 from probjax.rl._simulator import Simulator
@@ -51,11 +51,14 @@ class Trainer:
     resume: Any
     num_points: int
     progress: bool
+    # The default step size falls like this power of the share of the run that remains.
+    annealing: int
 
     @classmethod
-    def of(cls, arguments: dict[str, Any], step_size: float) -> "Trainer":
-        """From an agent's arguments, and its default step size."""
-        trainer = cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
+    def of(cls, arguments: dict[str, Any], step_size: float, annealing: int = 1) -> "Trainer":
+        """From an agent's arguments, and its own step sizes."""
+        given = {**arguments, "annealing": annealing}
+        trainer = cls(**{field.name: given[field.name] for field in dataclasses.fields(cls)})
         if trainer.step_size is None:
             trainer.step_size = step_size
         elif trainer.optimizer is not None:
@@ -97,9 +100,9 @@ class Trainer:
         walkers, (steps, earned) = walk_many(self.simulator, actor, learner.walkers, words)
         return Rollout(walkers, steps, earned)
 
-    def rescaled(self, learner: Learner, steps: Trajectory) -> Learner:
+    def rescaled(self, learner: Learner, steps: Trajectory, weight: Any = _RESCALING) -> Learner:
         """The learner, with the scales of its inputs and values brought up to date."""
-        weight = _RESCALING * self.remaining(learner)
+        weight *= self.remaining(learner)
         learner = learner.having_seen(flat(steps.observations), weight)
         seen = jnp.square(lax.stop_gradient(steps.rewards)).mean()
         power = followed(learner.reward_power, seen, weight)
@@ -117,11 +120,17 @@ class Trainer:
         decay = jnp.where(is_cut, 0, trace_decay)
         return backward_sums(steps.rewards + discounts * (1 - decay) * ahead, discounts * decay)
 
-    def levelled(self, learner: Learner, errors: Array) -> Learner:
-        """The learner with its values moved by their mean error, which a network is slow to do."""
-        shift = limited(errors.mean(), learner.critic.scale)
-        offset = learner.critic.offset + _LEVELLING * self.remaining(learner) * shift
+    def levelled(self, learner: Learner, errors: Array, drifts: Any = False) -> Learner:
+        """The learner with its values moved by their mean error, which a network is slow to do.
+
+        If their level `drifts` for ever, none of that error is left for the network to chase.
+        """
+        shift = _LEVELLING * self.remaining(learner) * limited(errors.mean(), learner.critic.scale)
+        offset = learner.critic.offset + jnp.where(drifts, errors.mean(), shift)
         return learner.replace(critic=learner.critic.replace(offset=offset))
+
+    def is_endless(self, steps: Trajectory) -> Array:
+        return (self.discount == 1) & ~steps.terminated.any()
 
     def descend(
         self, learner: Learner, loss: Callable[[Learner, Any], Array], batches: Any
@@ -139,7 +148,9 @@ class Trainer:
 
     def stepped(self, learner: Learner, weights: Any, state: Any, gradient: Any) -> tuple[Any, Any]:
         updates, state = self._transform().update(gradient, state, weights)
-        factor = 1 if self.optimizer is not None else -self.step_size * self.remaining(learner)
+        factor = 1
+        if self.optimizer is None:
+            factor = -self.step_size * self.remaining(learner) ** self.annealing
         return jax.tree.map(lambda x, update: x + factor * update, weights, updates), state
 
     def _transform(self) -> Any:
@@ -170,7 +181,7 @@ class Trainer:
         def play(carry: tuple[Learner, Array], _: int) -> tuple[Any, Tally, Array]:
             learner, sound = carry
             numbers = learner.steps + jnp.arange(self.batch_size, dtype=jnp.int32).reshape(shape)
-            was_finite = _is_finite(learner)
+            was_finite = is_finite(learner.weights)
             learner, (walkers, steps, earned) = update(learner, words_at(seed, numbers, number))
             learner = learner.replace(walkers=walkers, steps=learner.steps + self.batch_size)
             if checks_steps or not self.simulator.is_trusted:
@@ -187,12 +198,8 @@ class Trainer:
         (learner, sound), curves = plan.run(play, (learner, jnp.array(True)), learner.steps)
         raise_unless(sound, UNSOUND)
         cause = "the weights are no longer finite. Lower the step size, or bound env's states"
-        warn_unless(_is_finite(learner), cause)
+        warn_unless(is_finite(learner.weights), cause)
         return {**curves, "state": learner}
-
-
-def _is_finite(learner: Learner) -> Array:
-    return jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(learner.weights)))
 
 
 def flat(steps: Any) -> Any:
