@@ -49,7 +49,7 @@ def pathwise(
 
     Actions are continuous. They are noisy in training, but the policy returned is not.
     """
-    trainer = Trainer.of(locals(), step_size=4e-3, annealing=2)
+    trainer = Trainer.of(locals(), step_size=6e-3, annealing=2)
     if trainer.simulator.num_actions is not None:
         raise ValueError("pathwise needs continuous actions, but env has num_actions: use ppo")
     learner: Any = trainer.start("policy", network, value_network)

@@ -130,7 +130,7 @@ def ppo(
 
     >>> import probjax as pj
     >>> env = pj.envs.CartPole()
-    >>> run = ppo(jax.random.key(0), env, 50_000)
+    >>> run = ppo(jax.random.key(0), env, 100_000)
     >>> bool(pj.rl.evaluate(jax.random.key(1), env, run.policy, 100).mean() > 400)
     True
     """

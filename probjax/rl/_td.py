@@ -111,15 +111,17 @@ def td(
 
 def _fit_network(trainer: Trainer, actor: Actor, network: Blueprint, decay: Any) -> StateValues:
     learner = trainer.start("values", network)
-    # A user's network is the value itself: with an offset, it would have other fixed points.
-    is_scaled = isinstance(learner.critic.network.apply, MLP)
+    # An offset would change the fixed point of a user's network. With their optimiser too, it is
+    # the textbook method, and is not even scaled.
+    has_offset = isinstance(learner.critic.network.apply, MLP)
 
     def update(learner: Learner, words: Array) -> tuple[Learner, Rollout]:
         rollout = trainer.roll_out(learner, actor, words)
         seen = rollout.steps.observations
-        learner = trainer.rescaled(learner, rollout.steps) if is_scaled else learner
+        if has_offset or trainer.optimizer is None:
+            learner = trainer.rescaled(learner, rollout.steps, has_offset=has_offset)
         targets = trainer.targets(learner.critic, rollout.steps, decay)
-        if is_scaled:
+        if has_offset:
             learner = trainer.levelled(learner, targets - values_of(learner.critic, seen))
         inputs = jax.vmap(learner.critic.network.inputs)(flat(seen))
         batches = jax.tree.map(lambda x: x[None], (inputs, in_units(learner.critic, flat(targets))))

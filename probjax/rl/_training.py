@@ -23,7 +23,6 @@ from probjax.rl._walking import Actor, Trajectory, Walker, walk_many, words_per_
 _LARGEST_GRADIENT = 1.0
 # The weight of a rollout in the running scales, and in the values' level, at the start of a run.
 _RESCALING, _LEVELLING = 0.1, 0.5
-# Values are scaled by the root of the horizon, which is taken to be at most this.
 _LONGEST_HORIZON = 100
 
 
@@ -100,15 +99,18 @@ class Trainer:
         walkers, (steps, earned) = walk_many(self.simulator, actor, learner.walkers, words)
         return Rollout(walkers, steps, earned)
 
-    def rescaled(self, learner: Learner, steps: Trajectory, weight: Any = _RESCALING) -> Learner:
+    def rescaled(
+        self, learner: Learner, steps: Trajectory, weight: Any = _RESCALING, has_offset: bool = True
+    ) -> Learner:
         """The learner, with the scales of its inputs and values brought up to date."""
         weight *= self.remaining(learner)
         learner = learner.having_seen(flat(steps.observations), weight)
         seen = jnp.square(lax.stop_gradient(steps.rewards)).mean()
         power = followed(learner.reward_power, seen, weight)
-        scale = jnp.sqrt(power / jnp.maximum(1 - self.discount, 1 / _LONGEST_HORIZON))
-        critic = learner.critic.replace(scale=scale)
-        return learner.replace(reward_power=power, critic=critic)
+        # Values grow with the horizon, and their differences with its root.
+        horizon = 1 / jnp.maximum(1 - lax.stop_gradient(self.discount), 1 / _LONGEST_HORIZON)
+        scale = jnp.sqrt(power) * (jnp.sqrt(horizon) if has_offset else horizon)
+        return learner.replace(reward_power=power, critic=learner.critic.replace(scale=scale))
 
     def targets(
         self, critic: ValueFunction, steps: Trajectory, trace_decay: Array | float
