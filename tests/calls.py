@@ -5,21 +5,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from probjax import decision, gmm, hmm, lds, lqg, mdp, nonlinear, particle, pomdp
+from probjax import decision, envs, gmm, hmm, lds, lqg, mdp, nonlinear, particle, pomdp, rl
 from tests.calls_deciding import decision_calls, lqg_calls, particle_calls, pomdp_calls
 from tests.models import hmm_sequence, points_near, random_gmm, random_hmm, random_lds, random_mdp
 from tests.support import with_gaps
 
-MODULES = gmm, hmm, lds, mdp, nonlinear, decision, pomdp, lqg, particle
+MODULES = gmm, hmm, lds, mdp, nonlinear, decision, pomdp, lqg, particle, envs, rl
 # These read Python objects or files, not arrays.
 NOT_KERNELS = {mdp.from_function, mdp.from_gymnasium, mdp.from_scipy}
 NOT_KERNELS |= {pomdp.read, pomdp.read_header, pomdp.write}
+# These return whole environments or runs, and have their own tests of the same promises.
+TESTED_APART = {envs.from_pomdp, envs.from_lds, envs.from_gymnax, envs.DeepSea, envs.from_mdp}
+TESTED_APART |= {rl.q_learning, rl.sarsa, rl.td, rl.dqn, rl.pathwise, rl.reinforce_gradient}
+TESTED_APART |= {rl.reinforce, rl.actor_critic, rl.ppo}
 ONLY_INTEGERS = {hmm.viterbi, hmm.sample_posterior, pomdp.act, particle.best_action}
 ONLY_INTEGERS |= {decision.best_action, decision.sample, decision.sample_trajectories}
 # This takes nothing that has a derivative.
 NO_DERIVATIVE = ONLY_INTEGERS | {decision.fit}
-# This traces the user's function on every call, in case what it closes over has changed.
-RETRACED = {decision.estimate_utility}
+# These trace the user's function on every call, in case what it closes over has changed.
+RETRACED = {decision.estimate_utility, rl.rollout, rl.evaluate}
 # The rest of this result depends on a choice of coordinates for the state, or of nodes to keep.
 DETERMINED = {
     lds.fit: lambda fit: (fit.log_likelihood, fit.model.transition, fit.model.emission_cov),
@@ -29,6 +33,10 @@ DETERMINED = {
 
 def bend(matrix, state):
     return jnp.sin(matrix @ state)
+
+
+def damp(gains, key, observation):
+    return jnp.tanh(gains @ observation)
 
 
 def calls():
@@ -64,7 +72,12 @@ def calls():
     fit, beliefs = [*model, (), (81,), (), ()], [(3,), (3, 3), (3, 3), (3,)]
     solution, policy = [(6,), (6,), (6, 3), (), (), ()], rng.dirichlet(np.ones(3), 6)
     deciding = decision_calls() | pomdp_calls() | lqg_calls() | particle_calls()
+    swing, series = (key, envs.Pendulum(max_steps=4), Partial(damp, -u[:3, 0])), u[:, 0]
     return deciding | {
+        rl.rollout: (swing, {"num_steps": 6}, [(6, 3), (6, 1), (6,), (6, 3), (6,), (6,)]),
+        rl.evaluate: (swing, {"num_episodes": 3}, [(3,)]),
+        rl.lambda_returns: ((series, np.array(0.9), series**2, np.array(0.7)), {}, [(9,)]),
+        rl.gae: ((series[1:], np.array(0.9), np.array(0.7), series**2), {}, [(8,)]),
         gmm.log_prob: ((mixture, x), {}, [(60,)]),
         gmm.posterior: ((mixture, x), {}, [(60, 2)]),
         gmm.sample: ((key, mixture), {"n": 5}, [(5,), (5, 3)]),

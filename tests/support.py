@@ -1,5 +1,6 @@
 """Helpers that tests of several modules use."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -73,3 +74,15 @@ def assert_bounded(plan, truth):
 
 def moved(tree, direction, t):
     return jax.tree.map(lambda x, d: x + t * d, tree, direction)
+
+
+@contextlib.contextmanager
+def compiler_events():
+    events = []
+
+    def listen(event, *_, **__):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

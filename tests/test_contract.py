@@ -1,6 +1,5 @@
 """What every public kernel promises. A new kernel joins by adding a row to `tests/calls.py`."""
 
-import contextlib
 import inspect
 
 import chex
@@ -16,9 +15,10 @@ from tests.calls import (
     NOT_KERNELS,
     ONLY_INTEGERS,
     RETRACED,
+    TESTED_APART,
     calls,
 )
-from tests.support import assert_close
+from tests.support import assert_close, compiler_events
 
 
 def is_float(leaf):
@@ -51,18 +51,6 @@ def nudged(arguments, t):
         return jax.tree.map(nudge, arguments)
 
 
-@contextlib.contextmanager
-def compiler_events():
-    events = []
-
-    def listen(event, *_, **__):
-        events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def each_kernel(but=()):
     kernels = [kernel for kernel in calls() if kernel not in but]
     return pytest.mark.parametrize(
@@ -72,7 +60,7 @@ def each_kernel(but=()):
 
 def test_every_public_function_is_covered():
     public = {getattr(module, name) for module in MODULES for name in module.__all__}
-    assert set(filter(inspect.isfunction, public)) == set(calls()) | NOT_KERNELS
+    assert set(filter(inspect.isfunction, public)) == set(calls()) | NOT_KERNELS | TESTED_APART
 
 
 @each_kernel()

@@ -50,3 +50,11 @@ def test_a_policy_planned_in_a_learned_world_earns_the_optimum(capsys):
     [(accuracy, earned, error, best)] = numbers("tiger.py", pattern, capsys)
     assert (accuracy, best) == pytest.approx((0.85, 19.37), abs=0.015)
     assert abs(earned - best) < 3 * error < 1.5
+
+
+def test_the_sweep_finds_a_good_step_size_and_draws_it(capsys, tmp_path):
+    runpy.run_path(str(EXAMPLES / "sweep.py"))["main"](str(tmp_path / "sweep.png"))
+    rows = re.findall(r"policy (\S+), best (\S+)", capsys.readouterr().out)
+    shortfalls = [float(best) - float(found) for found, best in rows]
+    assert 0 <= min(shortfalls) < 0.02 < shortfalls[-1]
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")

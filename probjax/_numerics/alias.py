@@ -6,7 +6,6 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._core.pytree import Pytree
-from probjax._numerics.drawing import thresholds
 from probjax._numerics.scan import entry
 from probjax._numerics.words import below
 
@@ -56,6 +55,17 @@ def _slot_bits(width: int) -> int:
     return _BITS - (width - 1).bit_length()
 
 
+def _whole_shares(probs: Float[Array, " B"], total: int) -> Int[Array, " B"]:
+    """Whole numbers that add up to `total`. Each is within 1 of its share, however rare, but for
+    the largest, which makes up for the rounding in the sum of `probs`."""
+    wholes, parts = jnp.divmod(probs * total, 1)
+    carried = jnp.round(lax.cummax(jnp.where(parts > 0, parts.cumsum(), 0)))
+    units = wholes.astype(jnp.int32) + jnp.diff(carried, prepend=0).astype(jnp.int32)
+    largest = units.argmax()
+    units = units.at[largest].add(jnp.maximum(total - units.sum(dtype=jnp.int32), -units[largest]))
+    return jnp.diff(jnp.minimum(lax.cumsum(units), total), prepend=0)
+
+
 def _shared_out(probs: Float[Array, " B"]) -> Int[Array, "B 3"]:
     """Lay the shortfalls of small entries end to end, and beside them the excesses of large ones.
 
@@ -63,11 +73,10 @@ def _shared_out(probs: Float[Array, " B"]) -> Int[Array, "B 3"]:
     this way has a shortfall of its own, which the next one meets.
     """
     width, full = len(probs), 2 ** _slot_bits(len(probs))
-    sums = jnp.round(jnp.minimum(thresholds(probs), 1) * (width * full)).astype(jnp.int32)
-    units = jnp.diff(sums, prepend=0)
+    units = _whole_shares(lax.stop_gradient(probs), width * full)
     is_large, gaps = units > full, jnp.maximum(full - units, 0)
     shortfalls = lax.cumsum(gaps)
-    excesses = shortfalls + sums - full * jnp.arange(1, width + 1, dtype=jnp.int32)
+    excesses = lax.cumsum(jnp.maximum(units - full, 0))
     givers = jnp.searchsorted(excesses, jnp.where(is_large, excesses, shortfalls - gaps), "right")
     given = shortfalls[jnp.searchsorted(shortfalls, excesses)]
     kept = jnp.where(is_large, full - (given - excesses), units)

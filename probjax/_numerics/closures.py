@@ -50,7 +50,7 @@ def opening(
 
 
 @full_precision
-def opened(function: Callable[..., Any], *examples: Any) -> Partial:
+def opened(function: Callable[..., Any], *examples: Any, with_derivative: bool = True) -> Partial:
     """`function`, for inputs shaped like `examples`, with what it closes over as its leaves."""
     structures = []
 
@@ -59,7 +59,7 @@ def opened(function: Callable[..., Any], *examples: Any) -> Partial:
         structures.append(structure)
         return leaves
 
-    program, closure = trace(flat, examples)
+    program, closure = trace(flat, examples, with_derivative=with_derivative)
     dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves((closure, examples)))
     return Partial(_Opened(program, dtypes, structures[0]), closure)
 

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
-from jax import Array
-from jax.core import eval_jaxpr
 
 from probjax._core.batching import member_by_member
+from probjax._numerics.closures import opened
 
 T = TypeVar("T")
 
@@ -18,11 +17,9 @@ def in_turns(run: Callable[[], T]) -> T:
 
     A loop of small steps is one kernel only for a single member. Derivatives take the plain route.
     """
-    closed, shapes = jax.make_jaxpr(run, return_shape=True)()
-
-    def plain(*inputs: Array) -> list[Array]:
-        return eval_jaxpr(closed.jaxpr, inputs)
-
+    # The program holds no tracer: those that `run` closes over become its arguments.
+    whole = opened(run, with_derivative=False)
+    plain = functools.partial(whole.func)
     chosen = jax.custom_jvp(member_by_member(plain))
     chosen.defjvp(functools.partial(jax.jvp, plain))
-    return jax.tree.structure(shapes).unflatten(chosen(*closed.consts))
+    return chosen(*whole.args)

@@ -33,6 +33,8 @@ class Env(Pytree, abc.ABC):
         allowed: `allowed[observation, action]`, false for an action that must not be taken.
         max_steps: the step at which `step` truncates an episode.
         discount: the default discount of agents.
+        is_lost: `is_lost(state)`, true where the state has run so far away that an agent with a
+            network should cut its training episode short.
 
     >>> class Coin(Env):
     ...     bias: float

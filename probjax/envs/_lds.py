@@ -11,13 +11,15 @@ from probjax._core.kernel import kernel
 from probjax._numerics.linalg import diagonal, matvec, sandwich
 from probjax._numerics.roots import psd_root
 from probjax._numerics.words import normal
-from probjax.envs._base import LIMIT, BuiltIn
+from probjax.envs._base import LIMIT, BuiltIn, State
 from probjax.lds._model import LDS, varying_fields
 from probjax.lqg._arguments import PROBLEM
 from probjax.lqg._problem import control_matrix, quadratic
 
-# Enough for a control to reach the cost, and too few for an unstable system to overflow.
-_LOOK_AHEAD = 8
+# The steps of a rough plan, which only sets scales.
+_LOOK_AHEAD = 200
+# A state has run away at this many times its usual size.
+_FURTHEST = 8
 
 
 class Linear(BuiltIn):
@@ -38,6 +40,7 @@ class Linear(BuiltIn):
     state_cost: Float[Array, "n n"]
     control_cost: Float[Array, "k k"]
     action_scale: Float[Array, " k"]
+    state_scale: Float[Array, " n"]
 
     discount = 1.0
 
@@ -56,6 +59,9 @@ class Linear(BuiltIn):
         # This is NaN if `from_lds` was traced on a bad system.
         checks.require_finite(f"{name}.action_scale", self.action_scale)
         return self
+
+    def is_lost(self, state: State) -> Array:
+        return (jnp.abs(state.value) > _FURTHEST * self.state_scale).any()
 
     def _start(self, words: Array) -> tuple[Array, Array]:
         return self._drawn(words, self.initial_mean, self.initial_noise)
@@ -120,22 +126,36 @@ def from_lds(
         control,
         state_cost,
         control_cost,
-        _action_scale(*lax.stop_gradient((system, drift, state_cost, control_cost))),
+        *_sizes(*lax.stop_gradient((system, drift, state_cost, control_cost))),
         max_steps=max_steps,
     )
 
 
-def _action_scale(system: LDS, drift: Array, state_cost: Array, control_cost: Array) -> Array:
-    """The size at which each control costs as much as a typical state, over the next few steps."""
-    control, means = control_matrix(system), jnp.stack([system.initial_mean, drift])
+def _sizes(
+    system: LDS, drift: Array, state_cost: Array, control_cost: Array
+) -> tuple[Array, Array]:
+    """How large each control and each state gets, if the state is seen and well controlled."""
+    A, B, means = system.transition, control_matrix(system), jnp.stack([system.initial_mean, drift])
     moments = system.initial_cov + system.transition_cov + means.T @ means
-    ahead = state_cost
-    for _ in range(min(len(control), _LOOK_AHEAD) - 1):
-        ahead = state_cost + sandwich(system.transition.T, ahead)
-    unit = lax.rsqrt(diagonal(control_cost + sandwich(control.T, ahead)))
-    by_cost = jnp.sqrt((ahead * moments).sum()) * unit
+
+    def earlier(cost: Array, _: None) -> tuple[Array, Array]:
+        gain = jnp.linalg.solve(control_cost + sandwich(B.T, cost), B.T @ cost @ A)
+        return state_cost + sandwich(gain.T, control_cost) + sandwich((A - B @ gain).T, cost), gain
+
+    gain = lax.scan(earlier, state_cost, length=_LOOK_AHEAD)[1][-1]
     # Where the costs say nothing: the least that moves a state by its own typical size.
-    reaches = jnp.sqrt(diagonal(moments))[:, None] / jnp.abs(control)
-    by_reach = jnp.where(reaches > 0, reaches, jnp.inf).min(0)
-    sizes = [by_cost, by_reach, unit]
-    return jnp.select([(size > 0) & (size < jnp.inf) for size in sizes], sizes, 1)
+    reaches = jnp.sqrt(diagonal(moments))[:, None] / jnp.abs(B)
+    sizes = [
+        jnp.sqrt(diagonal(sandwich(gain, moments))),
+        jnp.where(reaches > 0, reaches, jnp.inf).min(0),
+        lax.rsqrt(diagonal(control_cost + sandwich(B.T, state_cost))),
+    ]
+    controls = jnp.select([(size > 0) & (size < jnp.inf) for size in sizes], sizes, 1)
+    noise = system.transition_cov + (B * controls**2) @ B.T
+
+    def later(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        (mean, cov), closed = state, A - B @ gain
+        return (closed @ mean + drift, sandwich(closed, cov) + noise), mean**2 + diagonal(cov)
+
+    powers = lax.scan(later, (system.initial_mean, system.initial_cov), length=_LOOK_AHEAD)[1]
+    return controls, jnp.sqrt(powers.max(0))

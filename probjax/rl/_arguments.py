@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 
 from probjax._core.arguments import FRACTION, NON_NEGATIVE, Argument, Arguments, count, instance_of
 from probjax._core.arrays import default_float
@@ -64,10 +63,12 @@ def check_resume(name: str, earlier: Training, arguments: Arguments) -> Training
         raise ValueError(f"{name} holds {learner.steps.shape} runs: vmap over it, as over the keys")
     if (had := len(learner.walkers.earned)) != arguments["num_envs"]:
         raise ValueError(f"num_envs must be {had}, as in the run to resume")
-    words = jax.ShapeDtypeStruct(simulator.num_words[:1], jnp.uint32)
-    wanted = jax.tree.map(lambda x: (had, *x.shape), jax.eval_shape(simulator.start, words))
-    if jax.tree.map(jnp.shape, (learner.walkers.observation, learner.walkers.state)) != wanted:
-        raise ValueError(f"{name} is a run in another kind of environment than env")
+    simulator.require_own(name, learner.walkers, (had,))
+    if learner.policy is not None or learner.memory is not None:
+        network = (learner.policy or learner.critic).network
+        network.require_fit(name, simulator, simulator.num_outputs)
+    else:
+        learner.critic.network.require_fit(name, simulator, 1)
     return earlier
 
 

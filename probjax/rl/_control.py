@@ -1,30 +1,24 @@
 """Tabular Q-learning and SARSA."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, count, instance_of
 from probjax._core.arrays import as_floats
 from probjax._core.kernel import kernel
-from probjax._numerics.cells import after, load, store
-from probjax._numerics.linalg import fold, larger
+from probjax._numerics.cells import after
 from probjax._numerics.scan import window
-from probjax._numerics.words import below, seed_of, words_at
+from probjax._numerics.words import seed_of
 from probjax.envs import Env
+from probjax.rl._choosing import Choices, Falling, Menu
 from probjax.rl._curve import STEPS, Schedule, Training
 from probjax.rl._simulator import DISCOUNT, ENV, Simulator
-from probjax.rl._table_loop import RATE, Moment, TableRun, TableState
-
-_FEW_ACTIONS = 15
-# Multiplying by 2 ** 32 over the golden ratio spreads any range of words evenly over all of them.
-_SPREAD = np.uint32(2654435769)
+from probjax.rl._table_loop import RATE, Moment, TableRun
 
 
 class ActionValues(Training):
@@ -41,46 +35,6 @@ class ActionValues(Training):
     @property
     def values(self) -> Float[Array, " S"]:
         return self.q_values.max(-1)
-
-
-def _chosen(choices: Int[Array, " 2S"], state: Array, word: Array, epsilon: Array) -> Array:
-    """The epsilon-greedy action.
-
-    `choices` holds a best action and a random one for each state, drawn afresh whenever the state
-    is left. Kept ready like this, they make the way from one state to the next two loads long.
-    """
-    return load(choices, 2 * state + (word < (epsilon * 2.0**32).astype(jnp.uint32)))
-
-
-class Menu(NamedTuple):
-    """The allowed actions of each state, which come first in its row, and their number."""
-
-    actions: Int[Array, "S A"]
-    sizes: Int[Array, " S"]
-
-    @classmethod
-    def of(cls, allowed: Bool[Array, "S A"]) -> "Menu":
-        return cls(jnp.argsort(~allowed).astype(jnp.int32), allowed.sum(1, dtype=jnp.int32))
-
-    def draw(self, state: Array, word: Array) -> Array:
-        rank = below(word * _SPREAD, load(self.sizes, state))
-        return load(self.actions, state * self.actions.shape[1] + rank)
-
-
-def _best_of(values: Float[Array, " A"], word: Array) -> Array:
-    """Ties go to the first from a random action on. No part of this becomes a branch."""
-    number = len(values)
-    first = below(word * _SPREAD, number)
-    if number <= _FEW_ACTIONS:
-        top = fold(larger, list(values))
-        ties = sum((value >= top).astype(jnp.int32) << a for a, value in enumerate(values))
-        ties = (ties | ties << number) >> first << first
-        best = lax.population_count(~ties & (ties - 1))
-    else:
-        actions = jnp.arange(number, dtype=jnp.int32)
-        ranks = jnp.where(actions < first, actions + number, actions)
-        best = fold(jnp.minimum, jnp.where(values >= fold(larger, values), ranks, 2 * number - 1))
-    return (best.astype(jnp.uint32) % number).astype(jnp.int32)
 
 
 def _table_shape(user: str, env: Env) -> tuple[int, int]:
@@ -100,6 +54,7 @@ def _check_resume(name: str, earlier: ActionValues, arguments: Arguments) -> Act
     shape = _table_shape("a table of action values", arguments["env"])
     checks.with_shape(f"{name}.q_values", earlier.q_values, "S, A", shape)
     _check_initial(f"{name}.q_values", earlier.q_values, arguments)
+    Simulator(arguments["env"]).require_own(name, earlier.state.walker)
     return earlier
 
 
@@ -186,59 +141,41 @@ def _control(
 ) -> ActionValues:
     simulator, shape = Simulator(env), table.shape
     if resume is None:
-        table = jnp.where(getattr(env, "terminal", jnp.array(False))[..., None], 0, table)
+        table = jnp.where(simulator.terminal[..., None], 0, table)
     else:
         table = resume.q_values
     if simulator.allowed is not None:
         table = jnp.where(simulator.allowed, table, -jnp.inf)
-    if rates["epsilon"] is None:
-        rates["epsilon"] = lambda step: _falling_epsilon(step / table.size, on_policy)
     run = TableRun(simulator, seed_of(key), discount, rates, 1)
+    menu, width = Menu.of(table > -jnp.inf), shape[1]
+    # SARSA's values are those of its own exploring, so it must stop sooner.
+    falling = Falling(2 * width, 2) if on_policy else Falling(16 * width, 4)
 
-    menu = Menu.of(table > -jnp.inf)
-
-    def learn(table: Array, visits: Array, choices: Array, moment: Moment) -> tuple:
-        step, chance = moment.step, (moment.words[0], moment.rates["epsilon"])
+    def learn(table: Array, records: Array, choices: Choices, moment: Moment) -> tuple:
+        step, word, epsilon = moment.step, moment.words[0], moment.rates.get("epsilon", falling)
         state, following = after(step.rewards, step.observations), step.next_observations
-        choices = store(choices, 2 * state + 1, menu.draw(state, chance[0]))
+        choices = choices.having_left(state, word, menu)
         if on_policy:
-            action = lax.optimization_barrier(_chosen(choices, moment.observation, *chance))
-            ahead = _chosen(choices, after(action, following), *chance)
+            action = lax.optimization_barrier(choices.action(moment.observation, word, epsilon))
+            ahead = choices.action(after(action, following), word, epsilon)
         else:
-            action, ahead = None, load(choices, 2 * following)
-        value = load(table, following * shape[1] + ahead)
-        target = step.rewards + jnp.where(step.terminated, 0, discount * value)
-        table, visits = moment.moved(table, visits, state * shape[1] + step.actions, target)
-        row = window(table, (after(visits, state) * shape[1]).astype(jnp.uint32), shape[1])
-        choices = store(choices, 2 * state, _best_of(row, chance[0]))
-        action = _chosen(choices, moment.observation, *chance) if action is None else action
-        return table, visits, choices, action
+            action, ahead = None, choices.best(following)
+        place = state * width + step.actions
+        table, records = moment.moved(table, records, place, following * width + ahead)
+        row = window(table, (after(records, state) * width).astype(jnp.uint32), width)
+        choices = choices.having_learned(state, word, row)
+        action = choices.action(moment.observation, word, epsilon) if action is None else action
+        return table, records, choices, action
 
-    states = jnp.arange(shape[0], dtype=jnp.int32)
-    (words,) = words_at(run.seed, -2 - states, 1)
-    choices = jnp.stack([jax.vmap(_best_of)(table, words), jax.vmap(menu.draw)(states, words)], 1)
+    choices = Choices.drawn(run.seed, table, menu)
     if resume is None:
-        epsilon = rates["epsilon"](jnp.int32(0)) if callable(rates["epsilon"]) else rates["epsilon"]
-        state = run.first_state(table, lambda words, x: _chosen(choices, x, words[0], epsilon))
+        first: Any = falling if rates["epsilon"] is None else rates["epsilon"]
+        first = first(jnp.int32(0)) if callable(first) else first
+        state = run.first_state(table, lambda words, seen: choices.action(seen, words[0], first))
     else:
-        state, choices = _still_valid(resume.state, choices, table)
-    state = state.replace(visits=state.visits.ravel(), memory=choices.ravel())
-    flat, fields = run.run(learn, table.ravel(), state, plan)
-    fields["state"] = fields["state"].replace(visits=fields["state"].visits.reshape(shape))
-    q_values = flat.reshape(shape)
+        state, choices = resume.state, resume.state.memory.mended(choices, table)
+        here = state.walker.observation
+        is_allowed = table[here, state.action] > -jnp.inf
+        state = state.replace(action=jnp.where(is_allowed, state.action, choices.best(here)))
+    q_values, fields = run.run(learn, table, state.replace(memory=choices), plan)
     return ActionValues(**fields, q_values=q_values, policy=q_values.argmax(1).astype(jnp.int32))
-
-
-def _still_valid(state: TableState, fresh: Array, table: Array) -> tuple[TableState, Array]:
-    """An earlier run's choices, but where the values or the allowed actions have been changed."""
-    old, here = state.memory.reshape(-1, 2), state.walker.observation
-    best, random = jnp.take_along_axis(table, old, 1).T
-    choices = jnp.where(jnp.stack([best == table.max(1), random > -jnp.inf], 1), old, fresh)
-    action = jnp.where(table[here, state.action] > -jnp.inf, state.action, choices[here, 0])
-    return state.replace(action=action), choices
-
-
-def _falling_epsilon(steps_per_entry: Array, on_policy: bool) -> Array:
-    """SARSA's values are those of its own exploring, so it must stop sooner."""
-    share = lax.rsqrt(1 + steps_per_entry / (2 if on_policy else 16))
-    return share if on_policy else share * lax.rsqrt(share)

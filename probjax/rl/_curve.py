@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._core.arguments import Argument, Static, count
+from probjax._core.kernel import raise_unless
 from probjax._core.progress import ProgressBar
 from probjax._core.pytree import Pytree
 from probjax._numerics.scan import entry, stacked_zeros, with_entry
@@ -81,6 +82,10 @@ class Schedule(NamedTuple):
             "steps": first_step + steps,
         }
 
+    def require_room(self, first_step: Array) -> None:
+        message = f"a run, with all that resumes it, can have at most {MOST_STEPS:,} steps"
+        raise_unless(first_step <= MOST_STEPS - self.num_steps, message)
+
     def _tallies(self, play: Any, state: T, stops: Any, rest: int) -> tuple[T, Tally, Array]:
         """Each point's sums, and what the open episodes had earned by its end."""
         bar = None if self.label is None else ProgressBar(self.label, len(stops))
@@ -109,7 +114,8 @@ class Schedule(NamedTuple):
 
 def _filled(means: Array, is_known: Array, otherwise: Array) -> Array:
     def hold(last: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        return (jnp.where(*inputs, last),) * 2
+        known = jnp.where(inputs[0], inputs[1], last)
+        return known, known
 
     held = lax.scan(hold, means[is_known.argmax()], (is_known, means))[1]
     return jnp.where(is_known.any(), held, otherwise)

@@ -89,7 +89,7 @@ def dqn(
     num_spare_words = -(-num_draws // trainer.batch_size)
 
     def policy_of(critic: ValueFunction) -> DiscretePolicy:
-        return DiscretePolicy(critic.network, simulator.allowed, num_actions, is_greedy=True)
+        return DiscretePolicy(critic.network, simulator.allowed, is_greedy=True)
 
     def actor_of(learner: Learner) -> Actor:
         policy, rate = policy_of(learner.critic), epsilon
@@ -112,7 +112,9 @@ def dqn(
         best = policy_of(frozen).actor().choose(jnp.zeros(0), step.next_observations)
         target = frozen.replace(network=network.replace(params=learner.memory.target_params))
         ahead = _of_action(target.at(step.next_observations), best)
-        wanted = in_units(critic, step.rewards + jnp.where(step.terminated, 0, discount * ahead))
+        wanted = in_units(
+            critic, step.rewards + jnp.where(step.terminated, 0, trainer.discount * ahead)
+        )
         outputs = network.outputs(network.inputs(step.observations))
         return 0.5 * jnp.square(_of_action(outputs, step.actions) - wanted)
 

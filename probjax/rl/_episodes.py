@@ -47,6 +47,7 @@ class Episodes(NamedTuple):
     ) -> tuple[T, Verdict]:
         """`add(total, step, discount ** time)` over the steps of each of the numbered episodes."""
         simulator, limit, dtype = self.simulator, self.limit, self.discount.dtype
+        eps = jnp.finfo(dtype).eps
         size = max(1, min(limit, _BLOCK_STEPS, _BLOCK_ENTRIES // len(numbers)))
         num_words, move = words_per_step(simulator, self.actor), stepper(simulator, self.actor)
 
@@ -54,13 +55,10 @@ class Episodes(NamedTuple):
             (walker, total, weight, sound), (time, words) = carry, inputs
             walker, (step, _) = move(walker, words)
             counts = (weight > 0) & (time < limit)
-            sound &= simulator.is_sound(step.observations, step.actions, step.rewards) | ~counts
+            sound &= simulator.is_sound(step) | ~counts
             following = jnp.where(step.is_last, 0, weight * self.discount)
             total, weight = select(counts, (add(total, step, weight), following), (total, weight))
             return (walker, total, weight, sound), None
-
-        def is_open(weights: Array) -> Array:
-            return (weights > jnp.finfo(dtype).eps ** 2).any()
 
         @jax.checkpoint
         def block(carry: Any, start: Array) -> Any:
@@ -70,7 +68,7 @@ class Episodes(NamedTuple):
             return lax.scan(jax.vmap(step, (0, (None, 1))), carry, inputs)[0]
 
         def unless_over(carry: Any, start: Array) -> tuple[Any, None]:
-            goes_on = any_in_batch(is_open(carry[2]))
+            goes_on = any_in_batch((carry[2] > eps**2).any())
             return lax.cond(goes_on, block, lambda carry, _: carry, carry, start), None
 
         walkers = start_many(simulator, words_at(self.seed, numbers, num_words), dtype)
@@ -79,7 +77,7 @@ class Episodes(NamedTuple):
         (_, totals, weights, sound), _ = lax.scan(
             unless_over, (walkers, totals, weights, sound), starts
         )
-        return totals, Verdict(sound.all(), ~is_open(weights))
+        return totals, Verdict(sound.all(), (weights <= eps).all())
 
     def require(self, verdict: Verdict) -> None:
         raise_unless(verdict.is_sound.all(), UNSOUND)

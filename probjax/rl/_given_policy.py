@@ -96,15 +96,9 @@ def _check(name: str, policy: Any, arguments: Arguments) -> Any:
 
 
 def _check_learned(name: str, policy: Policy, simulator: Simulator) -> Policy:
-    network, like = policy.network, jax.tree.leaves(simulator.observation_like)
-    actions = policy.num_actions if isinstance(policy, DiscretePolicy) else None
-    learned = network.layout[1], network.num_observations, actions
-    wanted = tuple(x.shape for x in like), simulator.num_observations, simulator.num_actions
-    if learned != wanted:
-        raise ValueError(
-            f"{name} was learned for (observation shapes, num_observations, num_actions) = "
-            f"{learned}, but env has {wanted}"
-        )
+    policy.network.require_fit(name, simulator, simulator.num_outputs)
+    if isinstance(policy, DiscretePolicy) != (simulator.num_actions is not None):
+        raise ValueError(f"{name} is a {type(policy).__name__}, but env has other actions")
     checks.require(name, "be finite", jnp.asarray, policy.is_finite(), explain=lambda: "is not")
     return policy
 

@@ -63,6 +63,16 @@ class Learner(Pytree):
         walkers = start_many(simulator, words, dtype)
         return cls(policy, critic, walkers, jnp.int32(0), zero)
 
+    def moved_to(self, simulator: Simulator) -> Self:
+        """With the allowed actions or the bounds of the environment in which the run goes on."""
+        policy = self.policy
+        if isinstance(policy, DiscretePolicy):
+            policy = policy.replace(allowed=simulator.allowed)
+        elif isinstance(policy, ContinuousPolicy):
+            low, high, _ = jax.lax.stop_gradient(simulator.action_range(policy.low.dtype))
+            policy = policy.replace(low=low, high=high)
+        return self.replace(policy=policy)
+
     @property
     def weights(self) -> dict[str, Any]:
         """What the optimiser sees."""
@@ -104,7 +114,7 @@ def _with_params(holder: Any, params: Any) -> Any:
 def _new_policy(key: PRNGKeyArray, simulator: Simulator, network: Blueprint, dtype: Any) -> Policy:
     if (size := simulator.num_actions) is not None:
         built = network.build("network", key, simulator, size, dtype)
-        return DiscretePolicy(built, simulator.allowed, size)
+        return DiscretePolicy(built, simulator.allowed)
     low, high, scale = jax.lax.stop_gradient(simulator.action_range(dtype))
     built = network.build("network", key, simulator, low.size, dtype)
     return ContinuousPolicy(built, jnp.full(low.size, _FIRST_LOG_STD, dtype), low, high, scale)

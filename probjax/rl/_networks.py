@@ -1,7 +1,7 @@
 """Networks, the default one or a user's, and the running scales around them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -36,6 +36,27 @@ class Network(Pytree):
     # The structure and shapes of an observation, and their number if they are indices.
     layout: tuple[Any, tuple] = dataclasses.field(metadata=STATIC)
     num_observations: int | None = dataclasses.field(metadata=STATIC)
+    num_outputs: int = dataclasses.field(metadata=STATIC)
+    # Of the first array of parameters, by which a batch of networks is known.
+    rank: int = dataclasses.field(metadata=STATIC)
+
+    def require_single(self, name: str) -> None:
+        first = jax.tree.leaves(self.params)[0]
+        if batch := first.shape[: first.ndim - self.rank]:
+            raise ValueError(
+                f"{name} holds a batch of shape {batch}: vmap over it, or pick one by jax.tree.map"
+            )
+
+    def require_fit(self, name: str, simulator: Simulator, num_outputs: int) -> None:
+        """Refuse a network that was learned for other observations or actions."""
+        self.require_single(name)
+        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(simulator.observation_like))
+        learned = self.layout[1], self.num_observations, self.num_outputs
+        if learned != (wanted := (shapes, simulator.num_observations, num_outputs)):
+            raise ValueError(
+                f"{name} was learned for (observation shapes, num_observations, outputs) = "
+                f"{learned}, but env needs {wanted}"
+            )
 
     def whole(self) -> Any:
         """The trained module, or the parameters for `apply`."""
@@ -104,17 +125,27 @@ class Blueprint(Pytree):
             if getattr(outputs, "size", None) != num_outputs:
                 seen = jax.tree.map(lambda leaf: leaf.shape, outputs)
                 raise ValueError(f"{name} returns shape {seen}, but must return ({num_outputs},)")
-        params = jax.tree.map(lambda x: jnp.asarray(x, dtype) if _is_learned(x) else None, whole)
-        fixed = Parted.of(jax.tree.map(lambda x: None if _is_learned(x) else x, whole), is_array)
+        learned = _learned(whole)
+        params = jax.tree.map(lambda x, own: jnp.asarray(x, dtype) if own else None, whole, learned)
+        rest = jax.tree.map(lambda x, own: None if own else x, whole, learned)
+        fixed = Parted.of(rest, is_array)
         if not jax.tree.leaves(params):
             raise ValueError(f"{name} has no floating-point array to learn")
         leaves, structure = jax.tree.flatten(like)
         layout = structure, tuple(leaf.shape for leaf in leaves)
-        return Network(params, fixed, moments, apply, layout, size)
+        rank = jax.tree.leaves(params)[0].ndim
+        return Network(params, fixed, moments, apply, layout, size, num_outputs, rank)
 
 
-def _is_learned(leaf: Any) -> bool:
-    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+def _learned(whole: Any) -> Any:
+    """A flag for each leaf. Of Flax's collections, only "params" is learned."""
+    is_flax = isinstance(whole, Mapping) and isinstance(whole.get("params"), Mapping)
+
+    def flag(path: tuple, leaf: Any) -> bool:
+        is_float = is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return is_float and (not is_flax or path[0].key == "params")
+
+    return jax.tree.map_with_path(flag, whole)
 
 
 def _call(module: Callable[[Any], Array], observation: Any) -> Array:
@@ -145,6 +176,7 @@ def _convert_observation(name: str, observation: Any) -> Any:
 
 def _check_observation(name: str, observation: Any, arguments: Arguments) -> Any:
     network = arguments["self"].network
+    network.require_single(type(arguments["self"]).__name__)
     structure, shapes = network.layout
     leaves = jax.tree.leaves(observation)
     if structure.num_leaves == 1 < len(leaves):

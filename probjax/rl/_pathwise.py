@@ -12,13 +12,15 @@ from probjax._numerics.linalg import unless_zero
 from probjax.envs import Env
 from probjax.rl._arguments import agent
 from probjax.rl._learner import Learner
+from probjax.rl._mlp import flattened
 from probjax.rl._policy_gradient import LearnedPolicy, with_opened_optimizer
 from probjax.rl._training import Rollout, Trainer, flat, in_units, values_of
 from probjax.rl._walking import Trajectory, Walker, stepper
 
 # At the start of a run: the actions' noise, and the critic's share in each step of the returns.
 _NOISE, _CRITIC_SHARE = 0.6, 0.1
-_SCALING_STEPS, _SCALING_WEIGHT = 8, 0.02
+# Rollouts are small, and an unstable system runs away until it is under control.
+_SCALING_WEIGHT = 0.02
 # In units of their running size. A rollout with larger rewards counts for less, in proportion.
 _USUAL_REWARDS = 30
 # Where tanh is flat no gradient brings a choice back, so beyond this it pays a small penalty.
@@ -55,7 +57,7 @@ def pathwise(
     learner: Any = trainer.start("policy", network, value_network)
     if not trainer.simulator.is_trusted:
         raise_unless(
-            _passes_derivatives(trainer, learner),
+            ~_stops_derivatives(trainer, learner),
             "pathwise needs an env whose next state can be differentiated by the action",
         )
 
@@ -64,9 +66,7 @@ def pathwise(
         policy = learner.policy.replace(log_std=jnp.full_like(learner.policy.log_std, log_std))
         slopes, rollout = _action_slopes(trainer, learner.replace(policy=policy), words)
         steps = rollout.steps
-        # An unstable system runs away until it is under control. That must not set the scales.
-        first_steps = jax.tree.map(lambda x: x[:_SCALING_STEPS], steps)
-        learner = trainer.rescaled(learner, first_steps, _SCALING_WEIGHT)
+        learner = trainer.rescaled(learner, steps, _SCALING_WEIGHT)
         unit = unless_zero(lax.rsqrt, learner.reward_power)
         wildness = unit * jnp.abs(steps.rewards).max(0) / _USUAL_REWARDS
         trust = jnp.broadcast_to(1 / jnp.maximum(wildness, 1), steps.rewards.shape)
@@ -128,17 +128,15 @@ def _foresight(steps: Trajectory) -> Array:
     return jnp.square(jnp.minimum(ahead.astype(steps.rewards.dtype) / length, 1))
 
 
-def _passes_derivatives(trainer: Trainer, learner: Any) -> Array:
-    """Whether a middling action moves some state, or ends its episode. gymnax's do neither."""
-    simulator = trainer.simulator
-    action = learner.policy.actor().perform(jnp.full(learner.policy.low.size, 0.1, trainer.dtype))
+def _stops_derivatives(trainer: Trainer, learner: Any) -> Array:
+    """Whether actions move the next observation, and yet it has no derivative, as in gymnax."""
+    simulator, perform = trainer.simulator, learner.policy.actor().perform
+    choice = jnp.full(learner.policy.low.size, 0.1, trainer.dtype)
     words = jnp.zeros(simulator.num_words[1], jnp.uint32)
 
-    def moves(state: Any) -> Array:
-        step, change = jax.jvp(
-            lambda a: simulator.move(words, state, a), (action,), (jnp.ones_like(action),)
-        )
-        floats = [x for x in jax.tree.leaves(change[:2]) if x.dtype != jax.dtypes.float0]
-        return jnp.array([step[3], *((x != 0).any() for x in floats)]).any()
+    def seen(choice: Array) -> Array:
+        move = jax.vmap(lambda state: simulator.move(words, state, perform(choice))[0])
+        return flattened(move(learner.walkers.state))
 
-    return jax.vmap(moves)(learner.walkers.state).any()
+    here, slope = jax.jvp(seen, (choice,), (choice,))
+    return (here != seen(2 * choice)).any() & (slope == 0).all()

@@ -48,7 +48,6 @@ class DiscretePolicy(Policy):
     """The softmax of the network's outputs over the allowed actions, or their largest."""
 
     allowed: Array | None
-    num_actions: int = dataclasses.field(metadata=STATIC)
     is_greedy: bool = dataclasses.field(default=False, metadata=STATIC)
 
     def greedy(self) -> Self:
@@ -76,7 +75,7 @@ class DiscretePolicy(Policy):
                 logits -= jnp.log(-jnp.log(uniform(words, logits.dtype)))
             return logits.argmax().astype(jnp.int32)
 
-        return Actor(0 if self.is_greedy else self.num_actions, choose)
+        return Actor(0 if self.is_greedy else self.network.num_outputs, choose)
 
     def score(self, inputs: Any, choice: Array) -> tuple[Array, Array]:
         logits = self.logits(inputs)

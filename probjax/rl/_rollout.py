@@ -14,6 +14,7 @@ from probjax._numerics.closures import opening
 from probjax._numerics.scan import scan
 from probjax._numerics.words import seed_of, words_at
 from probjax.envs import Env
+from probjax.rl._curve import STEPS
 from probjax.rl._episodes import Episodes
 from probjax.rl._given_policy import POLICY, UNSOUND, actor_of, opened_policy
 from probjax.rl._simulator import ENV, Simulator
@@ -21,7 +22,7 @@ from probjax.rl._walking import Trajectory, Walker, stepper, words_per_step
 
 
 @opening(opened_policy, always=True)
-@kernel(env=ENV, policy=POLICY, num_steps=count(1))
+@kernel(env=ENV, policy=POLICY, num_steps=STEPS)
 def rollout(key: PRNGKeyArray, env: Env, policy: Any, num_steps: int) -> Trajectory:
     """Follow `policy` for `num_steps` steps, starting a new episode whenever one is over.
 
@@ -35,9 +36,7 @@ def rollout(key: PRNGKeyArray, env: Env, policy: Any, num_steps: int) -> Traject
     words = words_at(seed_of(key), steps, max(words_per_step(simulator, actor), 1))
     walker = Walker.start(simulator, words[: simulator.num_words[0], 0], _float_type(env))
     steps, _ = scan(stepper(simulator, actor), walker, words.T[1:])
-    raise_unless(
-        simulator.is_sound(steps.observations, steps.actions, steps.rewards).all(), UNSOUND
-    )
+    raise_unless(simulator.is_sound(steps).all(), UNSOUND)
     return steps
 
 

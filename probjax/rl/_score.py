@@ -115,7 +115,7 @@ def reinforce_gradient(
         numbers = start + jnp.arange(size, dtype=jnp.int32)
         (_, totals), verdict = episodes.fold(add, (zeros, zeros), numbers)
         counts = numbers < num_episodes
-        merged = jax.tree.map(lambda *xs: _merged(*xs, start, counts), moments, totals)
+        merged = jax.tree.map(lambda old, new: _merged(old, new, start, counts), moments, totals)
         return merged, verdict
 
     moments = jax.tree.map(lambda x: jnp.stack([x, x]), zeros)

@@ -9,9 +9,11 @@ from jax import Array
 
 from probjax._core import checks
 from probjax._core.arguments import FRACTION, Argument, Arguments, count
+from probjax._core.arrays import as_indices
 from probjax._core.parted import Parted
 from probjax._numerics.words import as_key
 from probjax.envs._base import BuiltIn, Outcome
+from probjax.envs._tabular import Tabular
 
 _USUAL_DISCOUNT = 0.99
 
@@ -21,6 +23,7 @@ class Simulator:
 
     def __init__(self, env: Any) -> None:
         self.env = env
+        self.gives_up = False
         # A subclass may have changed what the public methods do.
         self.is_trusted = all(
             getattr(type(env), name, None) is getattr(BuiltIn, name) for name in ("reset", "step")
@@ -34,6 +37,9 @@ class Simulator:
             self.allowed = checks.with_shape(
                 "env.allowed", jnp.asarray(self.allowed, bool), "observations, actions", shape
             )
+            # Nothing is done at the end of a game, so any action will do there.
+            self.allowed |= ~self.allowed.any(1, keepdims=True)
+        self.terminal = env.terminal if isinstance(env, Tabular) else jnp.array(False)
 
     def start(self, words: Array) -> tuple[Any, Any]:
         if self.is_trusted:
@@ -42,6 +48,13 @@ class Simulator:
         return jax.tree.map(jnp.asarray, (self._observed(observation), state))
 
     def move(self, words: Array, state: Any, action: Any) -> Outcome:
+        """If it `gives_up`, an episode that is lost counts as truncated."""
+        seen, state, reward, terminated, truncated = self._move(words, state, action)
+        if self.gives_up and hasattr(self.env, "is_lost"):
+            truncated |= self.env.is_lost(state)
+        return seen, state, reward, terminated, truncated
+
+    def _move(self, words: Array, state: Any, action: Any) -> Outcome:
         if self.is_trusted:
             return self.env.move(words, state, action)
         names = "observation, state, reward, terminated, truncated"
@@ -56,12 +69,21 @@ class Simulator:
     def _observed(self, observation: Any) -> Any:
         if self.num_observations is None:
             return observation
-        return _scalar("an observation that is an index", observation).astype(jnp.int32)
+        name = "an observation that is an index"
+        return jnp.asarray(as_indices(name, _scalar(name, observation)))
 
     @functools.cached_property
     def observation_like(self) -> Any:
         like = jax.eval_shape(self.start, jax.ShapeDtypeStruct(self.num_words[:1], jnp.uint32))[0]
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
+
+    def require_own(self, name: str, walkers: Any, batch: tuple[int, ...] = ()) -> None:
+        """Refuse the walkers of a run to resume, if this environment cannot move them."""
+        own = jax.eval_shape(self.start, jax.ShapeDtypeStruct(self.num_words[:1], jnp.uint32))
+        given, structure = jax.tree.flatten((walkers.observation, walkers.state))
+        shapes = [batch + x.shape for x in jax.tree.leaves(own)]
+        if structure != jax.tree.structure(own) or [x.shape for x in given] != shapes:
+            raise ValueError(f"{name} is a run in another kind of environment than env")
 
     def require_observations(self, user: str) -> int:
         if self.num_observations is None:
@@ -75,6 +97,11 @@ class Simulator:
             raise ValueError(f"{user} needs discrete actions, but env has no num_actions")
         return self.num_actions
 
+    @property
+    def num_outputs(self) -> int:
+        """Of a policy's network."""
+        return self.num_actions or self.action_range(float)[0].size
+
     def action_range(self, dtype: Any) -> tuple[Array, Array, Array]:
         """The lowest and highest continuous action, and the size of a typical one."""
         bounds = getattr(self.env, "action_bounds", None)
@@ -84,13 +111,17 @@ class Simulator:
         low, high, scale = jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in (*bounds, scale)))
         return low, high, scale
 
-    def is_sound(self, observation: Any, action: Any, reward: Array) -> Array:
-        """Whether steps are within the environment's own description. Leading axes are kept."""
-        sound = jnp.isfinite(reward)
-        for index, size in ((observation, self.num_observations), (action, self.num_actions)):
+    def is_sound(self, step: Any) -> Array:
+        """Whether each step of a `Trajectory` is within the environment's own description."""
+        sound = jnp.isfinite(step.rewards)
+        indices = step.observations, step.next_observations, step.actions
+        sizes = self.num_observations, self.num_observations, self.num_actions
+        for index, size in zip(indices, sizes, strict=True):
             if size is not None:
                 sound &= (index >= 0) & (index < size)
-        return sound if self.allowed is None else sound & self.allowed[observation, action]
+        if self.allowed is not None:
+            sound &= self.allowed[step.observations, step.actions]
+        return sound
 
 
 def _size(env: Any, name: str) -> int | None:

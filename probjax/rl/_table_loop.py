@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
 
 from probjax._core import checks
 from probjax._core.arguments import FRACTION, Argument, Arguments
@@ -15,7 +16,8 @@ from probjax._core.kernel import raise_unless
 from probjax._core.pytree import Pytree
 from probjax._numerics.cells import after, load, store
 from probjax._numerics.closures import opened
-from probjax._numerics.linalg import fold
+from probjax._numerics.linalg import fold, larger
+from probjax._numerics.scan import written
 from probjax._numerics.turns import in_turns
 from probjax._numerics.words import words_at
 from probjax.rl._curve import Schedule, Tally
@@ -32,54 +34,73 @@ class TableState(Pytree):
     """A tabular run, apart from its table.
 
     Attributes:
-        visits: how often each entry of the table was updated, up to 2 ** 24 in float32.
+        records: for each entry of the table, its `visits` and its horizon: the discounted number of
+            steps that its value covers, which is learned alongside for the default step size.
         action: the one that is taken next.
-        steps, endings: the steps taken, and the episodes that have terminated.
+        steps, episodes: how many are over.
         memory: what else the agent carries from step to step.
     """
 
-    visits: Array
+    records: Float[Array, "... 2"]
     walker: Walker
     action: Array
     steps: Array
-    endings: Array
+    episodes: Array
     memory: Any = None
+
+    @property
+    def visits(self) -> Array:
+        """How often each entry was updated, up to 2 ** 24 in float32."""
+        return self.records[..., 0]
 
 
 class Moment(NamedTuple):
-    """What an agent learns from: a step, where it stands after it, and the step's own inputs."""
+    """What an agent learns from: a step, where it stands after it, and the step's own inputs.
+
+    Tables are flat here, and so are the `records`.
+    """
 
     step: Trajectory
     observation: Array
     words: Array
     rates: dict[str, Array]
-    # 1 - discount * P(the episode goes on): one over the horizon that the values have.
-    leak: Array
+    discount: Array
+    # The share of all steps so far that were an episode's last.
+    turnover: Array
 
-    def step_size(self, visits: Array, reach: Array | int = 1) -> Array:
+    def target(self, ahead: Array) -> Array:
+        return self.step.rewards + jnp.where(self.step.terminated, 0, self.discount * ahead)
+
+    def step_size(self, records: Array, place: Array, reach: Array | int = 1) -> Array:
         """`reach` is 1 over the number of steps that one update looks ahead."""
         if "step_size" in self.rates:
             return self.rates["step_size"]
+        visits, horizon = load(records, 2 * place), load(records, 2 * place + 1)
         # Beyond so many visits, smaller updates would be lost to rounding.
         most = 1 / (64 * jnp.finfo(visits.dtype).eps)
-        span = _HASTE * jnp.where(reach > self.leak, reach, self.leak)
-        return span / (span + jnp.where(visits < most, visits, most) * self.leak)
+        span = _HASTE * larger(horizon * reach, jnp.ones_like(horizon))
+        return span / (span + jnp.where(visits < most, visits, most))
+
+    def recorded(self, records: Array, place: Array, ahead: Array) -> Array:
+        """After an update of the entry at `place` from the one at `ahead`."""
+        visits, horizon = load(records, 2 * place), load(records, 2 * place + 1)
+        if "step_size" not in self.rates:
+            later = jnp.where(self.step.terminated, 0, self.discount * load(records, 2 * ahead + 1))
+            horizon += self.step_size(records, place) * (1 + later - horizon)
+        record = lax.optimization_barrier(jnp.stack([visits + 1, horizon]))
+        return written(records, record, (2 * place).astype(jnp.uint32))
 
     def moved(
-        self, table: Array, visits: Array, place: Array, target: Array
+        self, table: Array, records: Array, place: Array, ahead: Array
     ) -> tuple[Array, Array]:
-        """The table with one entry a step nearer to `target`, and the visit counted."""
-        old, number = load((table, visits), place)
-        new = lax.optimization_barrier(old + self.step_size(number) * (target - old))
-        table = store(table, place, new)
-        return table, counted(visits, after(table, place))
+        """After one step of the entry at `place` towards its target."""
+        old = load(table, place)
+        change = self.step_size(records, place) * (self.target(load(table, ahead)) - old)
+        table = store(table, place, lax.optimization_barrier(old + change))
+        return table, self.recorded(records, after(table, place), ahead)
 
 
-def counted(visits: Array, place: Array) -> Array:
-    return store(visits, place, load(visits, place) + 1)
-
-
-# (table, visits, memory, moment) -> (table, visits, memory, the next action)
+# (table, records, memory, moment) -> (table, records, memory, the next action)
 Learn = Callable[[Array, Array, Any, Moment], tuple[Array, Array, Any, Array]]
 
 
@@ -94,11 +115,17 @@ class TableRun(NamedTuple):
     checks_steps: bool = False
 
     def first_state(self, table: Array, choose: Callable[[Array, Array], Array]) -> TableState:
-        own = self.simulator.num_words[0]
-        words = words_at(self.seed, jnp.int32(-1), own + self.num_words)
-        walker = Walker.start(self.simulator, words[:own], table.dtype)
-        action = choose(words[own:], walker.observation)
-        return TableState(jnp.zeros_like(table), walker, action, jnp.int32(0), jnp.int32(0))
+        steps = jnp.int32(0)
+        walker = Walker.start(self.simulator, self.words_before(steps)[0], table.dtype)
+        action = choose(self.words_before(steps)[1], walker.observation)
+        records = jnp.stack([jnp.zeros_like(table), jnp.ones_like(table)], -1)
+        return TableState(records, walker, action, steps, steps)
+
+    def words_before(self, step: Array) -> tuple[Array, Array]:
+        """Those for a start, and those with which the agent chose its action for `step`."""
+        first, second = self.simulator.num_words[0], sum(self.simulator.num_words)
+        words = _words(self.seed, step - 1, second + self.num_words)
+        return words[:first], words[second:]
 
     def rates_at(self, steps: Array) -> dict[str, Array]:
         """Those that are schedules."""
@@ -113,7 +140,7 @@ class TableRun(NamedTuple):
         simulator, dtype = self.simulator, table.dtype
         plan = plan._replace(size=_block_size(plan))
         first, second = simulator.num_words[0], sum(simulator.num_words)
-        constant = {k: x for k, x in self.rates.items() if not (x is None or callable(x))}
+        constant: Any = {k: x for k, x in self.rates.items() if not (x is None or callable(x))}
 
         def one_step(carry: Any, inputs: Any) -> tuple[Any, None]:
             (table, state, tally), (words, fresh, rates, share) = carry, inputs
@@ -121,20 +148,20 @@ class TableRun(NamedTuple):
             walker, step, earned = advance(
                 simulator, state.walker, state.action, words[: second - first], lambda _: fresh
             )
-            endings = state.endings + step.terminated
-            leak = 1 - self.discount + self.discount * (endings + 1).astype(dtype) * share
+            episodes = state.episodes + step.is_last
+            turnover, own = episodes.astype(dtype) * share, words[second - first :]
             moment = Moment(
-                step, walker.observation, words[second - first :], constant | rates, leak
+                step, walker.observation, own, constant | rates, self.discount, turnover
             )
-            table, visits, memory, action = learn(table, state.visits, state.memory, moment)
+            table, records, memory, action = learn(table, state.records, state.memory, moment)
             reward = step.rewards
             if self.checks_steps or not simulator.is_trusted:
-                sound = simulator.is_sound(step.observations, state.action, reward)
+                sound = simulator.is_sound(step)
                 reward = jnp.where(sound, reward, jnp.nan)
             tally = jax.tree.map(jnp.add, tally, Tally.of(reward, step.is_last, earned))
             return (
                 table,
-                TableState(visits, walker, action, state.steps, endings, memory),
+                TableState(records, walker, action, state.steps, episodes, memory),
                 tally,
             ), None
 
@@ -146,19 +173,22 @@ class TableRun(NamedTuple):
             for values in rates.values():
                 in_range &= fold(jnp.logical_and, checks.is_fraction(values))
             fresh = start_many(simulator, words, dtype)
-            inputs = list(words[first:]), fresh, rates, 1 / (steps + 2).astype(dtype)
+            inputs = list(words[first:]), fresh, rates, 1 / (steps + 1).astype(dtype)
             zero = jnp.zeros((), dtype)
-            carry = table, state, Tally(zero, jnp.int32(0), zero)
-            table, state, tally = lax.scan(one_step, carry, inputs)[0]
+            start = table, state, Tally(zero, jnp.int32(0), zero)
+            table, state, tally = lax.scan(one_step, start, inputs)[0]
             state = state.replace(steps=state.steps + size)
             return (table, state, in_range), tally, state.walker.earned
 
-        run = partial(plan.run, block, (table, state, jnp.array(True)), state.steps)
+        plan.require_room(state.steps)
+        shape, state = table.shape, state.replace(records=state.records.ravel())
+        run = partial(plan.run, block, (table.ravel(), state, jnp.array(True)), state.steps)
         # A progress bar can follow a batch only if its members advance together.
         (table, state, in_range), curves = in_turns(run) if plan.label is None else run()
         raise_unless(in_range, f"a schedule for {' or '.join(self.rates)} left the range 0 to 1")
         raise_unless(jnp.isfinite(curves["rewards"].sum()), UNSOUND)
-        return table, {**curves, "state": state}
+        state = state.replace(records=state.records.reshape(*shape, 2))
+        return table.reshape(shape), {**curves, "state": state}
 
 
 def _words(seed: Array, steps: Array, number: int) -> Array:

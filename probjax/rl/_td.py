@@ -50,6 +50,7 @@ def _check_resume(name: str, earlier: StateValues, arguments: Arguments) -> Trai
         raise ValueError(f"{name} is a tabular run, which takes no network or optimizer")
     size = Simulator(arguments["env"]).require_observations(name)
     checks.require_finite(name, checks.with_shape(f"{name}.values", earlier.values, "S", (size,)))
+    Simulator(arguments["env"]).require_own(name, earlier.state.walker)
     return earlier
 
 
@@ -102,7 +103,9 @@ def td(
         return _fit_network(Trainer.of(arguments, step_size=1e-2), actor, network, trace_decay)
     simulator = Simulator(env)
     rates = {"step_size": step_size}
-    run = TableRun(simulator, seed_of(key), discount, rates, actor.num_words, callable(policy))
+    run = TableRun(
+        simulator, seed_of(key), jnp.asarray(discount), rates, actor.num_words, callable(policy)
+    )
     plan = Schedule(num_steps, 0, num_points, "td" if progress else None)
     earlier = None if resume is None else (resume.values, resume.state)
     values, fields = learn_values(run, actor, trace_decay, earlier, plan)
@@ -133,5 +136,5 @@ def _fit_network(trainer: Trainer, actor: Actor, network: Blueprint, decay: Any)
     values, size = fields["state"].critic, trainer.simulator.num_observations
     if size is not None:
         values = jax.lax.map(values.at, jnp.arange(size, dtype=jnp.int32), batch_size=256)[:, 0]
-        values = jnp.where(getattr(trainer.env, "terminal", False), 0, values)
+        values = jnp.where(trainer.simulator.terminal, 0, values)
     return StateValues(**fields, values=values)

@@ -9,7 +9,7 @@ from probjax._core.pytree import Pytree
 from probjax._numerics.cells import after, load, store
 from probjax.mdp._dynamics import IN_BOUNDS
 from probjax.rl._curve import Schedule
-from probjax.rl._table_loop import Moment, TableRun, TableState, counted
+from probjax.rl._table_loop import Moment, TableRun, TableState
 from probjax.rl._walking import Actor
 
 # With more states than this, traces are kept for the latest steps alone, so that a step's cost
@@ -57,27 +57,28 @@ def learn_values(
         values = jnp.zeros(run.simulator.require_observations("td"), run.discount.dtype)
         earlier = values, run.first_state(values, actor.choose)
     values, state = earlier
+    # The same action as before, unless the policy is another one.
+    state = state.replace(
+        action=actor.choose(run.words_before(state.steps)[1], state.walker.observation)
+    )
     has_traces = isinstance(decay, Array)
     state = state.replace(memory=(state.memory or Traces.empty(values)) if has_traces else None)
 
-    def learn(values: Array, visits: Array, traces: Any, moment: Moment) -> tuple:
-        step, here = moment.step, moment.step.observations
-        ahead = jnp.where(step.terminated, 0, load(values, step.next_observations))
-        target = step.rewards + run.discount * ahead
+    def learn(values: Array, records: Array, traces: Any, moment: Moment) -> tuple:
+        step, here, there = moment.step, moment.step.observations, moment.step.next_observations
         if has_traces:
-            (value, number), fading = load((values, visits), here), run.discount * decay
-            size = moment.step_size(number, 1 - fading)
+            value, ahead, fading = load(values, here), load(values, there), run.discount * decay
+            size = moment.step_size(records, here, 1 - fading * (1 - moment.turnover))
             traces = traces.visiting(here, size)
             values = store(values, here, value - size * (value - traces.old_value))
-            values = traces.added_to(values, target - traces.old_value)
+            values = traces.added_to(values, moment.target(ahead) - traces.old_value)
             weights = jnp.where(step.is_last, 0, fading) * traces.weights
             old_value = jnp.where(step.is_last, load(values, moment.observation), ahead)
-            traces, visits = (
-                traces.replace(weights=weights, old_value=old_value),
-                counted(visits, here),
-            )
+            traces = traces.replace(weights=weights, old_value=old_value)
+            records = moment.recorded(records, after(values, here), there)
         else:
-            values, visits = moment.moved(values, visits, here, target)
-        return values, visits, traces, actor.choose(moment.words, after(visits, moment.observation))
+            values, records = moment.moved(values, records, here, there)
+        action = actor.choose(moment.words, after(records, moment.observation))
+        return values, records, traces, action
 
     return run.run(learn, values, state, plan)

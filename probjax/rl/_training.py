@@ -73,13 +73,14 @@ class Trainer:
 
     def start(self, role: Role, *networks: Blueprint) -> Learner:
         """A new learner, or the one to resume."""
+        self.simulator.gives_up = role != "values"
         if self.resume is None:
             learner = Learner.start(
                 self.key, self.simulator, role, networks, self.num_envs, self.dtype
             )
             learner = learner.replace(optimizer_state=self._transform().init(learner.weights))
         else:
-            learner = self.resume.state
+            learner = self.resume.state.moved_to(self.simulator)
             wanted = jax.eval_shape(self._transform().init, learner.weights)
             if jax.tree.structure(wanted) != jax.tree.structure(learner.optimizer_state):
                 raise ValueError("optimizer must be of the kind that the run to resume had")
@@ -143,12 +144,14 @@ class Trainer:
             gradient = jax.grad(lambda weights: loss(learner.with_weights(weights), batch))(
                 carry[0]
             )
-            return self.stepped(learner, *carry, gradient), None
+            return self._stepped(learner, carry[0], carry[1], gradient), None
 
         weights, state = lax.scan(step, (learner.weights, learner.optimizer_state), batches)[0]
         return learner.with_weights(weights).replace(optimizer_state=state)
 
-    def stepped(self, learner: Learner, weights: Any, state: Any, gradient: Any) -> tuple[Any, Any]:
+    def _stepped(
+        self, learner: Learner, weights: Any, state: Any, gradient: Any
+    ) -> tuple[Any, Any]:
         updates, state = self._transform().update(gradient, state, weights)
         factor = 1
         if self.optimizer is None:
@@ -187,7 +190,7 @@ class Trainer:
             learner, (walkers, steps, earned) = update(learner, words_at(seed, numbers, number))
             learner = learner.replace(walkers=walkers, steps=learner.steps + self.batch_size)
             if checks_steps or not self.simulator.is_trusted:
-                is_sound = self.simulator.is_sound(steps.observations, steps.actions, steps.rewards)
+                is_sound = self.simulator.is_sound(steps)
                 sound &= is_sound.all() | ~was_finite
             tally = jax.tree.map(
                 lambda x: x.sum(dtype=x.dtype), Tally.of(steps.rewards, steps.is_last, earned)
@@ -197,6 +200,7 @@ class Trainer:
         plan = Schedule(
             self.num_steps, self.batch_size, self.num_points, name if self.progress else None
         )
+        plan.require_room(learner.steps)
         (learner, sound), curves = plan.run(play, (learner, jnp.array(True)), learner.steps)
         raise_unless(sound, UNSOUND)
         cause = "the weights are no longer finite. Lower the step size, or bound env's states"

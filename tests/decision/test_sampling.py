@@ -7,8 +7,7 @@ from scipy import stats
 from probjax import decision
 from tests.decision.worlds import VARYING, random_world, tables
 from tests.reference import decision as reference
-from tests.support import assert_close
-from tests.test_contract import compiler_events
+from tests.support import assert_close, compiler_events
 
 KEY = jax.random.key(0)
 

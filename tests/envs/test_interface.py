@@ -10,8 +10,7 @@ from probjax.problems import tiger
 from tests.envs.episodes import KEY, keys
 from tests.envs.mocks import Five
 from tests.models import random_lds, random_mdp
-from tests.support import assert_close
-from tests.test_contract import compiler_events
+from tests.support import assert_close, compiler_events
 
 SOURCE = Five()
 BUILDERS = {

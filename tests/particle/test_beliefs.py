@@ -11,8 +11,7 @@ import pytest
 from probjax import ConvergenceWarning, lds, particle
 from probjax.particle._resampling import offspring_ends, parents
 from tests.particle.worlds import STEPS, Finite, assert_within_errors, gaussian, readings, varied
-from tests.support import derivatives, differences, with_gaps
-from tests.test_contract import compiler_events
+from tests.support import compiler_events, derivatives, differences, with_gaps
 
 KEY = jax.random.key(0)
 ONE_HOT = partial(jax.nn.one_hot, num_classes=3)
