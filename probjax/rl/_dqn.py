@@ -21,7 +21,7 @@ from probjax.rl._learner import Learner
 from probjax.rl._networks import ValueFunction
 from probjax.rl._policies import DiscretePolicy
 from probjax.rl._table_loop import RATE
-from probjax.rl._training import Rollout, Trainer, flat, in_units
+from probjax.rl._training import Adam, Rollout, Trainer, flat, in_units
 from probjax.rl._walking import Actor, Trajectory
 
 # By default epsilon falls from 1 to its last value over the first part of the run.
@@ -82,7 +82,7 @@ def dqn(
     Each rollout is followed by `num_updates` steps on batches from the buffer. Then the target
     network moves the share `target_step_size` of the way to the learned one.
     """
-    trainer = Trainer.of(locals(), step_size=2e-3)
+    trainer = Trainer.of(locals(), Adam(step_size=2e-3))
     learner, simulator = trainer.start("action values", network), trainer.simulator
     num_actions = simulator.require_actions("dqn")
     num_draws = num_updates * batch_size

@@ -14,7 +14,7 @@ from probjax.rl._arguments import agent
 from probjax.rl._learner import Learner
 from probjax.rl._mlp import flattened
 from probjax.rl._policy_gradient import LearnedPolicy, with_opened_optimizer
-from probjax.rl._training import Rollout, Trainer, flat, in_units, values_of
+from probjax.rl._training import Adam, Rollout, Trainer, flat, in_units, values_of
 from probjax.rl._walking import Trajectory, Walker, stepper
 
 # At the start of a run: the actions' noise, and the critic's share in each step of the returns.
@@ -51,7 +51,8 @@ def pathwise(
 
     Actions are continuous. They are noisy in training, but the policy returned is not.
     """
-    trainer = Trainer.of(locals(), step_size=6e-3, annealing=2)
+    # These gradients are skewed, so that clipping them often would move the optimum.
+    trainer = Trainer.of(locals(), Adam(step_size=6e-3, annealing=2, largest_gradient=30))
     if trainer.simulator.num_actions is not None:
         raise ValueError("pathwise needs continuous actions, but env has num_actions: use ppo")
     learner: Any = trainer.start("policy", network, value_network)

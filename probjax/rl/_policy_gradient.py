@@ -20,7 +20,7 @@ from probjax.rl._curve import Training
 from probjax.rl._learner import Learner
 from probjax.rl._networks import ValueFunction
 from probjax.rl._policies import Policy
-from probjax.rl._training import Rollout, Trainer, flat, in_units, value_loss, values_of
+from probjax.rl._training import Adam, Rollout, Trainer, flat, in_units, value_loss, values_of
 
 
 class LearnedPolicy(Training):
@@ -63,7 +63,7 @@ def reinforce(
     Returns are those observed (Williams, 1992). The baseline completes only the episodes that a
     time limit or the rollout's end cuts short.
     """
-    trainer = Trainer.of(locals(), step_size=3e-3)
+    trainer = Trainer.of(locals(), Adam(step_size=3e-3))
     learner = trainer.start("policy", network, value_network)
     return _ascend("reinforce", trainer, learner, 1.0, entropy_bonus)
 
@@ -90,7 +90,7 @@ def actor_critic(
     progress: bool = False,
 ) -> LearnedPolicy:
     """Advantage actor-critic: one gradient step for each short rollout, on `gae`'s advantages."""
-    trainer = Trainer.of(locals(), step_size=3e-3)
+    trainer = Trainer.of(locals(), Adam(step_size=3e-3))
     learner = trainer.start("policy", network, value_network)
     return _ascend("actor_critic", trainer, learner, trace_decay, entropy_bonus)
 
@@ -134,7 +134,7 @@ def ppo(
     >>> bool(pj.rl.evaluate(jax.random.key(1), env, run.policy, 100).mean() > 400)
     True
     """
-    trainer = Trainer.of(locals(), step_size=2e-3)
+    trainer = Trainer.of(locals(), Adam(step_size=2e-3))
     learner = trainer.start("policy", network, value_network)
     reuse = clip, num_epochs, min(num_minibatches, trainer.batch_size)
     return _ascend("ppo", trainer, learner, trace_decay, entropy_bonus, reuse)

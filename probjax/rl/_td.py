@@ -22,7 +22,7 @@ from probjax.rl._networks import NETWORK, Blueprint, ValueFunction
 from probjax.rl._simulator import Simulator
 from probjax.rl._table_loop import RATE, TableRun, TableState
 from probjax.rl._traces import learn_values
-from probjax.rl._training import Rollout, Trainer, flat, in_units, value_loss, values_of
+from probjax.rl._training import Adam, Rollout, Trainer, flat, in_units, value_loss, values_of
 from probjax.rl._walking import Actor
 
 
@@ -100,7 +100,9 @@ def td(
         if callable(step_size):
             raise ValueError("with a network, a schedule goes into the optimizer, not step_size")
         network = NETWORK.convert("network", MLP()) if network is None else network
-        return _fit_network(Trainer.of(arguments, step_size=1e-2), actor, network, trace_decay)
+        return _fit_network(
+            Trainer.of(arguments, Adam(step_size=1e-2)), actor, network, trace_decay
+        )
     simulator = Simulator(env)
     rates = {"step_size": step_size}
     run = TableRun(

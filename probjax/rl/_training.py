@@ -20,10 +20,17 @@ from probjax.rl._scales import followed, limited
 from probjax.rl._simulator import Simulator
 from probjax.rl._walking import Actor, Trajectory, Walker, walk_many, words_per_step
 
-_LARGEST_GRADIENT = 1.0
 # The weight of a rollout in the running scales, and in the values' level, at the start of a run.
 _RESCALING, _LEVELLING = 0.1, 0.5
 _LONGEST_HORIZON = 100
+
+
+class Adam(NamedTuple):
+    """The default optimiser. Its step falls like (the share of the run to come) ** `annealing`."""
+
+    step_size: Any
+    annealing: int = 1
+    largest_gradient: float = 1.0
 
 
 class Rollout(NamedTuple):
@@ -42,7 +49,6 @@ class Trainer:
     env: Any
     num_steps: int
     discount: Any
-    step_size: Any
     optimizer: Any
     num_envs: int
     rollout_length: int
@@ -50,19 +56,17 @@ class Trainer:
     resume: Any
     num_points: int
     progress: bool
-    # The default step size falls like this power of the share of the run that remains.
-    annealing: int
+    adam: Adam
 
     @classmethod
-    def of(cls, arguments: dict[str, Any], step_size: float, annealing: int = 1) -> "Trainer":
-        """From an agent's arguments, and its own step sizes."""
-        given = {**arguments, "annealing": annealing}
-        trainer = cls(**{field.name: given[field.name] for field in dataclasses.fields(cls)})
-        if trainer.step_size is None:
-            trainer.step_size = step_size
-        elif trainer.optimizer is not None:
-            raise ValueError("step_size is for the default optimizer: give one or the other")
-        return trainer
+    def of(cls, arguments: dict[str, Any], adam: Adam) -> "Trainer":
+        """From an agent's arguments, and its default optimiser."""
+        if arguments["step_size"] is not None:
+            if arguments["optimizer"] is not None:
+                raise ValueError("step_size is for the default optimizer: give one or the other")
+            adam = adam._replace(step_size=arguments["step_size"])
+        given = {**arguments, "adam": adam}
+        return cls(**{field.name: given[field.name] for field in dataclasses.fields(cls)})
 
     def __post_init__(self) -> None:
         self.simulator, self.dtype = Simulator(self.env), self.discount.dtype
@@ -155,7 +159,7 @@ class Trainer:
         updates, state = self._transform().update(gradient, state, weights)
         factor = 1
         if self.optimizer is None:
-            factor = -self.step_size * self.remaining(learner) ** self.annealing
+            factor = -self.adam.step_size * self.remaining(learner) ** self.adam.annealing
         return jax.tree.map(lambda x, update: x + factor * update, weights, updates), state
 
     def _transform(self) -> Any:
@@ -164,7 +168,7 @@ class Trainer:
         if self.optimizer is not None:
             return self.optimizer
         # On one flat vector, Adam is quicker to compile and to run.
-        clip = optax.clip_by_global_norm(_LARGEST_GRADIENT)
+        clip = optax.clip_by_global_norm(self.adam.largest_gradient)
         return optax.flatten(optax.chain(clip, optax.scale_by_adam()))
 
     def run(

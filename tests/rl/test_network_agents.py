@@ -88,7 +88,7 @@ def test_pathwise_recovers_the_gain_of_lqg(transition):
     eye = np.eye(2)
     system = pj.lds.LDS([0, 0], eye, transition, 0.01 * eye, eye, 0 * eye, control=[[0], [0.3]])
     env = pj.envs.from_lds(system, eye, 0.5)
-    policy = rl.pathwise(KEY, env, 3_000_000, network=rl.MLP(hidden=())).policy
+    policy = rl.pathwise(KEY, env, 1_000_000, network=rl.MLP(hidden=())).policy
     gain = np.stack([policy(KEY, 0 * x) - policy(KEY, x) for x in eye], 1)
     assert_close(gain, pj.lqg.solve(system, eye, 0.5).gain, 0.03)
 
