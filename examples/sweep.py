@@ -34,7 +34,7 @@ def main(path: str = "sweep.png") -> None:
         axis.plot(steps[0, 0], mean, label=f"{step_size:.3g}")
         axis.fill_between(steps[0, 0], mean - error, mean + error, alpha=0.2)
     axis.axhline(best, color="gray", linestyle="--", label="optimum")
-    axis.set(xlabel="steps", ylabel="return while exploring", ylim=(0, 0.8))
+    axis.set(xlabel="steps", ylabel="return while exploring", ylim=(-0.8, 0.8))
     axis.set_title("Q-learning: the mean of 100 seeds, ± 2 standard errors")
     axis.legend(title="step size")
     axis.figure.savefig(path)

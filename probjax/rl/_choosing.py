@@ -84,7 +84,7 @@ class Falling(NamedTuple):
 
     def visits_at(self, word: Array) -> Array:
         """The number of visits below which this draw explores."""
-        visits = self.scale * (uniform(word, jnp.float32) ** -self.root - 1)
+        visits = self.scale * (uniform(word, np.dtype("float32")) ** -self.root - 1)
         return jnp.ceil(jnp.where(visits < 2e9, visits, 2e9)).astype(jnp.int32)
 
 

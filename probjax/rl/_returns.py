@@ -11,7 +11,7 @@ from probjax._core.kernel import kernel
 from probjax._numerics.scan import scan
 
 
-def backward_sums(terms: Array, factors: Array) -> Array:
+def _backward_sums(terms: Array, factors: Array) -> Array:
     """x[t] = terms[t] + factors[t] x[t + 1], with 0 after the last step."""
 
     def step(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -21,6 +21,13 @@ def backward_sums(terms: Array, factors: Array) -> Array:
     if terms.ndim == 1:
         return scan(step, jnp.zeros_like(terms[0]), (terms, factors), reverse=True)
     return lax.scan(step, jnp.zeros_like(terms[0]), (terms, factors), reverse=True)[1]
+
+
+def returns_along(rewards: Array, discounts: Array, next_values: Array, decay: Array) -> Array:
+    """`lambda_returns` along the first axis, unchecked."""
+    is_last = lax.broadcasted_iota(jnp.int32, rewards.shape, 0) == len(rewards) - 1
+    decay = jnp.where(is_last, 0, decay)
+    return _backward_sums(rewards + discounts * (1 - decay) * next_values, discounts * decay)
 
 
 def _check_rewards(name: str, rewards: Array, _: Arguments) -> Array:
@@ -91,8 +98,7 @@ def lambda_returns(
     >>> lambda_returns([1, 1], 0.5, [4, 8], 0.5).tolist()
     [3.25, 5.0]
     """
-    decay = _unless_cut(trace_decay, truncated).at[-1].set(0)
-    return backward_sums(rewards + discounts * (1 - decay) * next_values, discounts * decay)
+    return returns_along(rewards, discounts, next_values, _unless_cut(trace_decay, truncated))
 
 
 @kernel(values=Argument(as_floats, _check_values), **_STEPS)
@@ -116,7 +122,7 @@ def gae(
     if next_values is None:
         values, next_values = values[:-1], values[1:]
     errors = rewards + discounts * next_values - values
-    return backward_sums(errors, discounts * _unless_cut(trace_decay, truncated))
+    return _backward_sums(errors, discounts * _unless_cut(trace_decay, truncated))
 
 
 def _unless_cut(decay: Array | float, truncated: Array | None) -> Array:

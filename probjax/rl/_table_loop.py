@@ -129,7 +129,7 @@ class TableRun(NamedTuple):
 
     def rates_at(self, steps: Array) -> dict[str, Array]:
         """Those that are schedules."""
-        schedules = {name: rate for name, rate in self.rates.items() if callable(rate)}
+        schedules: Any = {name: rate for name, rate in self.rates.items() if callable(rate)}
         dtype = self.discount.dtype
         return {name: jax.vmap(rate)(steps).astype(dtype) for name, rate in schedules.items()}
 
@@ -159,11 +159,8 @@ class TableRun(NamedTuple):
                 sound = simulator.is_sound(step)
                 reward = jnp.where(sound, reward, jnp.nan)
             tally = jax.tree.map(jnp.add, tally, Tally.of(reward, step.is_last, earned))
-            return (
-                table,
-                TableState(records, walker, action, state.steps, episodes, memory),
-                tally,
-            ), None
+            state = TableState(records, walker, action, state.steps, episodes, memory)
+            return (table, state, tally), None
 
         def block(carry: tuple[Array, TableState, Array], size: int) -> tuple:
             table, state, in_range = carry

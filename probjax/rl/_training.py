@@ -15,7 +15,7 @@ from probjax.rl._curve import Schedule, Tally
 from probjax.rl._given_policy import UNSOUND
 from probjax.rl._learner import Learner, Role
 from probjax.rl._networks import Blueprint, ValueFunction, is_finite
-from probjax.rl._returns import backward_sums
+from probjax.rl._returns import returns_along
 from probjax.rl._scales import followed, limited
 from probjax.rl._simulator import Simulator
 from probjax.rl._walking import Actor, Trajectory, Walker, walk_many, words_per_step
@@ -123,9 +123,8 @@ class Trainer:
         """The lambda-returns. A time limit, like the rollout's end, takes the next value."""
         ahead = values_of(critic, steps.next_observations)
         discounts = jnp.where(steps.terminated, 0, self.discount)
-        is_cut = steps.truncated | (jnp.arange(len(ahead)) == len(ahead) - 1)[:, None]
-        decay = jnp.where(is_cut, 0, trace_decay)
-        return backward_sums(steps.rewards + discounts * (1 - decay) * ahead, discounts * decay)
+        decay = jnp.where(steps.truncated, 0, trace_decay)
+        return returns_along(steps.rewards, discounts, ahead, decay)
 
     def levelled(self, learner: Learner, errors: Array, drifts: Any = False) -> Learner:
         """The learner with its values moved by their mean error, which a network is slow to do.
@@ -145,22 +144,16 @@ class Trainer:
         """An optimiser step on `loss(learner, batch)` for each of `batches`."""
 
         def step(carry: Any, batch: Any) -> tuple[Any, None]:
-            gradient = jax.grad(lambda weights: loss(learner.with_weights(weights), batch))(
-                carry[0]
-            )
-            return self._stepped(learner, carry[0], carry[1], gradient), None
+            weights, state = carry
+            gradient = jax.grad(lambda weights: loss(learner.with_weights(weights), batch))(weights)
+            updates, state = self._transform().update(gradient, state, weights)
+            return (jax.tree.map(lambda x, y: x + factor * y, weights, updates), state), None
 
-        weights, state = lax.scan(step, (learner.weights, learner.optimizer_state), batches)[0]
-        return learner.with_weights(weights).replace(optimizer_state=state)
-
-    def _stepped(
-        self, learner: Learner, weights: Any, state: Any, gradient: Any
-    ) -> tuple[Any, Any]:
-        updates, state = self._transform().update(gradient, state, weights)
         factor = 1
         if self.optimizer is None:
             factor = -self.adam.step_size * self.remaining(learner) ** self.adam.annealing
-        return jax.tree.map(lambda x, update: x + factor * update, weights, updates), state
+        weights, state = lax.scan(step, (learner.weights, learner.optimizer_state), batches)[0]
+        return learner.with_weights(weights).replace(optimizer_state=state)
 
     def _transform(self) -> Any:
         import optax  # Slow to import.
