@@ -37,10 +37,6 @@ class AliasTable(Pytree):
     def shape(self) -> tuple[int, ...]:
         return self.slots.shape[:-1]
 
-    @property
-    def labels(self) -> Int[Array, "... B"]:
-        return self.slots[..., 1]
-
     def draw(self, row: Array | int, word: Array) -> Array:
         """From one row, numbered as if the leading axes were flat."""
         width = self.shape[-1]

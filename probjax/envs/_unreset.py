@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from probjax._core.batching import select
+
 _LIMIT = "max_steps_in_episode"
 
 
@@ -105,7 +107,7 @@ def _by_step(env: Any, strict: bool, key: Array, state: Any, action: Array, para
     observation, following = step.observation, state
     if time_limit(params) is not None:
         unreset = again(_lifted(params, state))
-        observation = _select(step.truncated, unreset[0], observation)
+        observation = select(step.truncated, unreset[0], observation)
         following = unreset[1]
     if "final_observation" in step.info:
         done = jnp.logical_or(step.terminated, step.truncated)
@@ -114,7 +116,7 @@ def _by_step(env: Any, strict: bool, key: Array, state: Any, action: Array, para
             raise ValueError(
                 'env.step must give info["final_observation"] the observation\'s shape'
             )
-        observation = _select(done, final, observation)
+        observation = select(done, final, observation)
     elif strict:
         raise ValueError(
             f"env hides the last observation of an episode: {type(env).__name__}.step may reset, "
@@ -122,7 +124,7 @@ def _by_step(env: Any, strict: bool, key: Array, state: Any, action: Array, para
             "strict=False to accept the observation that step returns after an ending"
         )
     # The state that an ending reached is lost, so the one before it stays.
-    following = _select(step.terminated, state, _select(step.truncated, following, step.state))
+    following = select(step.terminated, state, select(step.truncated, following, step.state))
     return step._replace(observation=observation, state=following)
 
 
@@ -163,7 +165,3 @@ def _lifted(params: Any, state: Any) -> Any:
 
 def _field(record: Any, name: str) -> Any:
     return record.get(name) if isinstance(record, Mapping) else getattr(record, name, None)
-
-
-def _select(flag: Array, chosen: Any, other: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, other)

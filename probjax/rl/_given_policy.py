@@ -8,14 +8,13 @@ from jax import Array
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments
-from probjax._core.arrays import as_indices
 from probjax._numerics.alias import AliasTable
 from probjax._numerics.cells import load
 from probjax._numerics.closures import opened
 from probjax._numerics.words import as_key
 from probjax.mdp import _arguments as mdp_arguments
 from probjax.rl._policies import DiscretePolicy, Policy
-from probjax.rl._simulator import ENV, Simulator
+from probjax.rl._simulator import ENV, Simulator, as_index
 from probjax.rl._walking import Actor
 
 UNSOUND = (
@@ -25,12 +24,12 @@ UNSOUND = (
 
 
 def actor_of(policy: Any) -> Actor:
-    """The actor of a checked policy."""
+    """The actor of a checked policy. A function has come through `opened_policy`."""
     if isinstance(policy, Policy):
         actor = policy.actor()
         return Actor(actor.num_words, lambda *inputs: actor.perform(actor.choose(*inputs)))
     if callable(policy):
-        return Actor(2, lambda words, observation: policy(as_key(words), observation))
+        return Actor(2, policy)
     if policy.ndim == 1:
         return Actor(0, lambda _, observation: load(policy, observation))
     table = AliasTable.of(policy)
@@ -38,7 +37,10 @@ def actor_of(policy: Any) -> Actor:
 
 
 def opened_policy(arguments: Arguments) -> Arguments:
-    """A function as its program, so that it is never stale and a new lambda compiles nothing."""
+    """A function as a program of two words and an observation.
+
+    So it is never stale, and a new lambda compiles nothing.
+    """
     policy = arguments["policy"]
     if isinstance(policy, Policy) or not callable(policy):
         return {}
@@ -49,21 +51,13 @@ def opened_policy(arguments: Arguments) -> Arguments:
         return _as_action(simulator, policy(as_key(words), observation))
 
     words = jax.ShapeDtypeStruct((2,), jnp.uint32)
-    return {
-        "policy": jax.tree_util.Partial(_with_key, opened(act, words, simulator.observation_like))
-    }
-
-
-def _with_key(act: Any, key: Array, observation: Any) -> Any:
-    return act(jax.random.key_data(key), observation)
+    return {"policy": opened(act, words, simulator.observation_like)}
 
 
 def _as_action(simulator: Simulator, action: Any) -> Any:
     name, bounds = "policy's action", getattr(simulator.env, "action_bounds", None)
     if simulator.num_actions is not None:
-        action = jnp.asarray(action)
-        action = checks.with_shape(name, action.reshape(()) if action.size == 1 else action, "", ())
-        return as_indices(name, action)
+        return as_index(name, action)
     if bounds is None:
         return jax.tree.map(jnp.asarray, action)
     shape = jnp.broadcast_shapes(*map(jnp.shape, bounds))

@@ -69,17 +69,19 @@ class Simulator:
     def _observed(self, observation: Any) -> Any:
         if self.num_observations is None:
             return observation
-        name = "an observation that is an index"
-        return jnp.asarray(as_indices(name, _scalar(name, observation)))
+        return as_index("an observation that is an index", observation)
 
     @functools.cached_property
+    def _start_like(self) -> tuple[Any, Any]:
+        return jax.eval_shape(self.start, jax.ShapeDtypeStruct(self.num_words[:1], jnp.uint32))
+
+    @property
     def observation_like(self) -> Any:
-        like = jax.eval_shape(self.start, jax.ShapeDtypeStruct(self.num_words[:1], jnp.uint32))[0]
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._start_like[0])
 
     def require_own(self, name: str, walkers: Any, batch: tuple[int, ...] = ()) -> None:
         """Refuse the walkers of a run to resume, if this environment cannot move them."""
-        own = jax.eval_shape(self.start, jax.ShapeDtypeStruct(self.num_words[:1], jnp.uint32))
+        own = self._start_like
         given, structure = jax.tree.flatten((walkers.observation, walkers.state))
         shapes = [batch + x.shape for x in jax.tree.leaves(own)]
         if structure != jax.tree.structure(own) or [x.shape for x in given] != shapes:
@@ -139,6 +141,10 @@ def _scalar(name: str, value: Any) -> Array:
     if jnp.size(value) != 1:
         raise checks.shape_error(name, value, "(), a scalar")
     return jnp.reshape(jnp.asarray(value), ())
+
+
+def as_index(name: str, value: Any) -> Array:
+    return jnp.asarray(as_indices(name, _scalar(name, value)))
 
 
 def _convert_env(name: str, env: Any) -> Parted:
