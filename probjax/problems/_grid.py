@@ -37,24 +37,32 @@ def grid_world(
     [0.5, 0.75, 1.0, 0.0]
     """
     exits = {"+": 1.0, "-": -1.0} if rewards is None else rewards
-    cells = _parse(text_map, {".", "#", *exits})
-    rows, columns = np.nonzero(cells != "#")
-    end = len(rows)
-    numbers = np.full(np.add(cells.shape, 2), -1)
-    numbers[rows + 1, columns + 1] = np.arange(end)
-    neighbours = numbers[rows[:, None] + 1 + _MOVES[:, 0], columns[:, None] + 1 + _MOVES[:, 1]]
-    neighbours = np.where(neighbours < 0, np.arange(end)[:, None], neighbours)
-
-    kinds = np.append(cells[rows, columns], "#")
-    neighbours = np.where(kinds[:, None] == ".", np.vstack([neighbours, [end] * 4]), end)
-    next_states = neighbours[:, (np.arange(4)[:, None] + [0, 1, -1]) % 4]
-    probs = jnp.broadcast_to(jnp.array([1 - slip, slip / 2, slip / 2]), next_states.shape)
+    cells = parse(text_map, {".", "#", *exits})
+    kinds = np.append(cells[cells != "#"], "#")
+    end = len(kinds) - 1
+    arrivals = np.where(kinds[:, None] == ".", np.vstack([neighbours_of(cells), [end] * 4]), end)
     payments = sum((kinds == kind) * jnp.asarray(reward) for kind, reward in exits.items())
     payments += (kinds == ".") * jnp.asarray(step_reward)
-    return MDP(Sparse(jnp.asarray(next_states), probs), payments, discount)  # pyright: ignore
+    return MDP(slippery(arrivals, slip), payments, discount)  # pyright: ignore
 
 
-def _parse(text_map: str, known: set[str]) -> np.ndarray:
+def neighbours_of(cells: np.ndarray) -> np.ndarray:
+    """Where each of the four moves leads from each cell that is no wall, in reading order."""
+    rows, columns = np.nonzero(cells != "#")
+    own, numbers = np.arange(len(rows)), np.full(np.add(cells.shape, 2), -1)
+    numbers[rows + 1, columns + 1] = own
+    neighbours = numbers[rows[:, None] + 1 + _MOVES[:, 0], columns[:, None] + 1 + _MOVES[:, 1]]
+    return np.where(neighbours < 0, own[:, None], neighbours)
+
+
+def slippery(arrivals: np.ndarray, slip: float | Array) -> Sparse:
+    """Moves that lead to `arrivals[state, move]`, or with probability `slip` go to a side."""
+    next_states = arrivals[:, (np.arange(4)[:, None] + [0, 1, -1]) % 4]
+    probs = jnp.broadcast_to(jnp.array([1 - slip, slip / 2, slip / 2]), next_states.shape)
+    return Sparse(jnp.asarray(next_states), probs)
+
+
+def parse(text_map: str, known: set[str]) -> np.ndarray:
     rows = [list("".join(line.split())) for line in text_map.splitlines() if line.strip()]
     for number, row in enumerate(rows, 1):
         if len(row) != len(rows[0]):
