@@ -1,6 +1,7 @@
 """From belief to decision in JAX."""
 
 from probjax import (
+    bayes,
     decision,
     envs,
     gmm,
@@ -23,6 +24,7 @@ __all__ = [
     "ConvergenceWarning",
     "Fit",
     "Maximum",
+    "bayes",
     "decision",
     "envs",
     "gmm",

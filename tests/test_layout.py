@@ -21,6 +21,7 @@ LAYERS = [
     "particle",
     "envs",
     "rl",
+    "bayes",
     "problems",
     "_demo",
     "__init__",

@@ -19,7 +19,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # A run is some 200 small kernels. So they compile in half the time, and run a tenth faster.
-_CPU_OPTIONS = {"xla_backend_optimization_level": 2, "xla_cpu_prefer_vector_width": 512}
+CPU_OPTIONS = {"xla_backend_optimization_level": 2, "xla_cpu_prefer_vector_width": 512}
 
 
 class Optimizer(NamedTuple):
@@ -89,4 +89,4 @@ def agent(result: type[Training], **own: Argument) -> Callable[[Callable[P, R]],
         "resume": Argument(instance_of(result), check_resume),
         "num_points": count(1),
     }
-    return kernel("", _CPU_OPTIONS, **kinds | own)
+    return kernel("", CPU_OPTIONS, **kinds | own)

@@ -1,0 +1,157 @@
+"""A belief over MDPs, and the checks on one."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from probjax._core import checks
+from probjax._core.arguments import Argument, Arguments, instance_of
+from probjax._core.pytree import Model
+from probjax.bayes._rewards import Moments, NormalGamma
+from probjax.bayes._transitions import Dirichlet, SparseDirichlet
+
+MOST_ENTRIES = 2**28
+
+
+class Belief(Model):
+    """A prior over MDPs, beside a summary of the steps seen. `prior` makes it.
+
+    Attributes:
+        transitions: their prior and counts.
+        rewards: their prior or, if they are known, a table [S, A, 1] or [S, A, S].
+        observed: the rewards seen.
+        endings: how many episodes ended on reaching each state. One that has any is terminal.
+    """
+
+    transitions: Dirichlet | SparseDirichlet
+    rewards: NormalGamma | Float[Array, "S A #S"]
+    observed: Moments
+    endings: Float[Array, " S"]
+
+    @property
+    def num_states(self) -> int:
+        return self.observed.shape[-3]
+
+    @property
+    def num_actions(self) -> int:
+        return self.observed.shape[-2]
+
+    @property
+    def visits(self) -> Float[Array, "S A"]:
+        """How often each action was taken in each state, and its reward seen."""
+        return self.observed.count
+
+    @property
+    def terminal(self) -> Bool[Array, " S"]:
+        return self.endings > 0
+
+    @property
+    def allowed(self) -> Bool[Array, "S A"]:
+        known = not isinstance(self.rewards, NormalGamma)
+        return (self.rewards[..., 0] if known else self.rewards.mean) != -jnp.inf  # pyright: ignore
+
+    def restricted(self, allowed: Bool[Array, "S A"]) -> "Belief":
+        if not isinstance(self.rewards, NormalGamma):
+            return self.replace(rewards=jnp.where(allowed[..., None], self.rewards, -jnp.inf))
+        mean = jnp.where(allowed, self.rewards.mean, -jnp.inf)
+        return self.replace(rewards=self.rewards.replace(mean=mean))
+
+    def expected_rewards(self) -> Float[Array, "S A #S"]:
+        if isinstance(self.rewards, NormalGamma):
+            return self.rewards.expected(self.observed)[..., None]
+        return self.rewards
+
+
+def require_size(what: str, shape: tuple[int, ...], advice: str) -> None:
+    if math.prod(shape) > MOST_ENTRIES:
+        limit = f"more than the limit of {MOST_ENTRIES:,}"
+        raise ValueError(f"{what} would have {list(shape)} entries, {limit}: {advice}")
+
+
+def require_positive(name: str, array: Array) -> None:
+    demand = f"be finite and at least {jnp.finfo(array.dtype).tiny:.2g}"
+    checks.require(name, demand, _is_positive, array)
+
+
+def require_rewards(name: str, rewards: Float[Array, "S A *B"]) -> None:
+    checks.require(name, "be finite, or -inf to forbid", _is_reward, rewards)
+    explain = "all are -inf in state {}".format
+    checks.require(name, "allow an action in each state", _has_action, rewards, explain=explain)
+
+
+def require_concentration(name: str, concentration: Array, shape: tuple[int, ...]) -> None:
+    sizes = zip(concentration.shape[::-1], shape[::-1], strict=False)
+    if concentration.ndim > 3 or any(size not in (1, whole) for size, whole in sizes):
+        raise checks.shape_error(name, concentration, f"[S, A, S] = {shape}, or broadcast to it")
+    if concentration.ndim == 0:
+        require_positive(name, concentration)
+    else:
+        checks.require_non_negative(name, concentration)
+        checks.require(name, "have a positive entry in each row", _has_positive, concentration)
+
+
+def _check_shapes(name: str, belief: Belief, _: Arguments) -> Belief:
+    transitions, rewards = belief.transitions, belief.rewards
+    if belief.endings.ndim > 1:
+        raise ValueError(f"{name} holds {belief.endings.shape[:-1]} beliefs: vmap over them")
+    states, actions = shape = belief.num_states, belief.num_actions
+    checks.with_shape(f"{name}.endings", belief.endings, "S", (states,))
+    counts = transitions.counts
+    if isinstance(transitions, SparseDirichlet):
+        slots = *shape, transitions.next_states.shape[-1]
+        for field in ("counts", "next_states"):
+            array = getattr(transitions, field)
+            checks.with_shape(f"{name}.transitions.{field}", array, "S, A, B", slots)
+    elif counts.shape != (1, actions, states):
+        checks.with_shape(f"{name}.transitions.counts", counts, "S, A, S", (*shape, states))
+    if isinstance(rewards, NormalGamma):
+        for field, array in vars(rewards).items():
+            checks.with_shape(f"{name}.rewards.{field}", array, "S, A", shape)
+    elif np.shape(rewards) != (*shape, states):
+        checks.with_shape(f"{name}.rewards", rewards, "S, A, 1", (*shape, 1))
+    return belief
+
+
+def _check_belief(name: str, belief: Belief, arguments: Arguments) -> Belief:
+    _check_shapes(name, belief, arguments)
+    transitions, rewards = belief.transitions, belief.rewards
+    checks.require_non_negative(f"{name}.transitions.counts", transitions.counts)
+    concentration = f"{name}.transitions.concentration", transitions.concentration
+    if isinstance(transitions, SparseDirichlet):
+        require_positive(concentration[0], checks.with_shape(*concentration, "", ()))
+        checks.require_finite(f"{name}.transitions.sparsity", transitions.sparsity)
+        labels = f"{name}.transitions.next_states", transitions.next_states
+        checks.require_indices(*labels, 0, belief.num_states)
+    else:
+        require_concentration(*concentration, transitions.counts.shape)
+    if isinstance(rewards, NormalGamma):
+        require_rewards(f"{name}.rewards.mean", rewards.mean)
+        for field in ("scale", "noise", "noise_count"):
+            require_positive(f"{name}.rewards.{field}", getattr(rewards, field))
+    else:
+        require_rewards(f"{name}.rewards", rewards)
+    return belief
+
+
+def _is_positive(array: Array) -> Array:
+    return (array >= jnp.finfo(array.dtype).tiny) & (array < jnp.inf)
+
+
+def _has_positive(array: Array) -> Array:
+    return _is_positive(array).any(-1)
+
+
+def _is_reward(rewards: Array) -> Array:
+    return rewards < jnp.inf
+
+
+def _has_action(rewards: Array) -> Array:
+    return (rewards.reshape(*rewards.shape[:2], -1) > -jnp.inf).all(-1).any(-1)
+
+
+BELIEF = Argument(instance_of(Belief), _check_belief)
+# An update touches few entries, so it does not look at the rest.
+BELIEF_TO_UPDATE = BELIEF._replace(check=_check_shapes)

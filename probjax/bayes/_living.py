@@ -1,0 +1,228 @@
+"""The loop of the agents: follow a plan, count what happens, and plan again when that is due."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from probjax._core.arguments import Arguments, instance_of
+from probjax._core.batching import select
+from probjax._core.kernel import raise_unless
+from probjax._core.progress import ProgressBar
+from probjax._core.pytree import Pytree
+from probjax._numerics.cells import after, load, store
+from probjax._numerics.scan import entry
+from probjax._numerics.turns import in_turns
+from probjax._numerics.words import words_at
+from probjax.bayes._belief import BELIEF, Belief
+from probjax.bayes._prior import prior
+from probjax.bayes._update import require_kept
+from probjax.envs._tabular import Tabular
+from probjax.rl._simulator import Simulator
+from probjax.rl._walking import Walker, advance, start_many
+
+_BLOCK = 1024
+# Up to so many states the default prior is dense, and a sparse one has at least so many slots.
+_FEW_STATES, _LEAST_SLOTS = 16, 4
+
+
+class Run(Pytree):
+    """What an agent earned and learned.
+
+    Attributes:
+        rewards: that of each step.
+        is_last: whether the step was an episode's last.
+        belief: the posterior after all steps.
+        policy: the best action in each state by what was learned, with no more exploring.
+    """
+
+    rewards: Float[Array, " T"]
+    is_last: Bool[Array, " T"]
+    belief: Belief
+    policy: Int[Array, " S"]
+
+
+class Moment(NamedTuple):
+    """A step: its state * A + action, how often that has now been taken, and the state that the
+    next step starts from."""
+
+    pair: Array
+    visits: Array
+    is_last: Array
+    following: Array
+
+
+class Agent(Protocol):
+    """`memory` is the agent's own: its plan, and what it needs to make the next."""
+
+    def replan(self, memory: Any, belief: Belief, step: Array) -> Any: ...
+
+    def act(self, memory: Any, state: Array, age: Array) -> Array:
+        """`age` counts the steps of the episode."""
+        ...
+
+    def note(self, memory: Any, moment: Moment) -> tuple[Any, Array]:
+        """Also returns whether a new plan is due."""
+        ...
+
+
+class _Life(NamedTuple):
+    belief: Belief
+    memory: Any
+    walker: Walker
+    age: Array
+    is_due: Array
+    fits: Array
+
+
+class Lifetime(NamedTuple):
+    """`num_steps` in an environment, which is reset after `episode_length` at the latest."""
+
+    simulator: Simulator
+    seed: Array
+    num_steps: int
+    episode_length: int | None
+    label: str | None
+
+    def run(self, agent: Agent, belief: Belief, memory: Any, conclude: Any) -> Run:
+        """`conclude(belief, memory)` gives the belief and the policy to return, and whether the
+        steps fit that belief."""
+
+        def whole() -> tuple[Run, Array]:
+            life, (rewards, is_last) = self._blocks(agent, belief, memory)
+            posterior, policy, fits = conclude(life.belief, life.memory)
+            policy = policy[: self.simulator.num_observations]
+            return Run(rewards, is_last, posterior, policy), life.fits & fits
+
+        # A progress bar can follow a batch only if its members advance together.
+        result, fits = in_turns(whole) if self.label is None else whole()
+        message = "env must return finite rewards, and observations in range"
+        raise_unless(jnp.isfinite(result.rewards.sum()), message)
+        require_kept(result.belief, fits)
+        return result
+
+    def _blocks(self, agent: Agent, belief: Belief, memory: Any) -> tuple[_Life, Any]:
+        simulator, dtype = self.simulator, belief.endings.dtype
+        number = -(-self.num_steps // _BLOCK)
+        size = -(-self.num_steps // number)
+        bar = None if self.label is None else ProgressBar(self.label, number)
+
+        def block(life: _Life, first: Array) -> tuple[_Life, Any]:
+            steps = first + jnp.arange(size, dtype=jnp.int32)
+            words = words_at(self.seed, steps, sum(simulator.num_words))
+            inputs = list(words[simulator.num_words[0] :]), start_many(simulator, words, dtype)
+            length = jnp.minimum(size, self.num_steps - first)
+
+            def one_step(carry: Any) -> Any:
+                index, life, outputs = carry
+                life, output = self._step(agent, life, *entry(inputs, index))
+                outputs = tuple(store(x, index, y) for x, y in zip(outputs, output, strict=True))
+                return index + 1, life, outputs
+
+            def one_plan(carry: Any) -> Any:
+                index, life, outputs = carry
+                memory = lax.while_loop(
+                    lambda state: state[1],
+                    lambda state: (agent.replan(state[0], life.belief, first + index), False),
+                    (life.memory, life.is_due),
+                )[0]
+                carry = index, life._replace(memory=memory, is_due=jnp.array(False)), outputs
+                return lax.while_loop(lambda c: (c[0] < length) & ~c[1].is_due, one_step, carry)
+
+            start = jnp.int32(0), life, (jnp.zeros(size, dtype), jnp.zeros(size, bool))
+            _, life, outputs = lax.while_loop(lambda carry: carry[0] < length, one_plan, start)
+            if bar is not None:
+                bar.tick()
+            return life, outputs
+
+        words = words_at(self.seed, jnp.int32(-1), simulator.num_words[0])
+        yes, walker = jnp.array(True), Walker.start(simulator, words, dtype)
+        life = _Life(belief, memory, walker, jnp.int32(0), yes, yes)
+        life, outputs = lax.scan(block, life, size * jnp.arange(number, dtype=jnp.int32))
+        if bar is not None:
+            bar.close(life.age)
+        return life, jax.tree.map(lambda x: x.ravel()[: self.num_steps], outputs)
+
+    def _step(self, agent: Agent, life: _Life, words: Any, fresh: Walker) -> tuple[_Life, Any]:
+        simulator, belief, state = self.simulator, life.belief, life.walker.observation
+        action = lax.optimization_barrier(agent.act(life.memory, state, life.age))
+        words = jnp.array(words, jnp.uint32)
+        walker, step, _ = advance(simulator, life.walker, action, words, lambda _: fresh)
+        is_last, reward, arrival = step.is_last, step.rewards, step.next_observations
+        if self.episode_length is not None:
+            is_last |= life.age + 1 >= self.episode_length
+            walker = select(is_last, fresh, walker)
+        if not simulator.is_trusted:
+            reward = jnp.where(simulator.is_sound(step), reward, jnp.nan)
+        if belief.num_states != simulator.num_observations:
+            arrival = jnp.where(step.terminated, belief.num_states - 1, arrival)
+
+        pair = after(reward, state * belief.num_actions + action)
+        transitions, fits = belief.transitions.with_one(pair, arrival)
+        observed = belief.observed.with_one(after(transitions.counts, pair), reward)
+        ended = lax.optimization_barrier(load(belief.endings, arrival) + step.terminated)
+        belief = Belief(
+            transitions, belief.rewards, observed, store(belief.endings, arrival, ended)
+        )
+        moment = Moment(pair, observed.count_of(pair), is_last, walker.observation)
+        memory, is_due = agent.note(life.memory, moment)
+        age = jnp.where(is_last, 0, life.age + 1)
+        return _Life(belief, memory, walker, age, is_due, life.fits & fits), (reward, is_last)
+
+
+def draw_number(step: Array | int) -> Array:
+    """The number of the agent's own random words. Those from -1 on are the environment's."""
+    return -2 - jnp.asarray(step, jnp.int32)
+
+
+def belief_shape(simulator: Simulator) -> tuple[int, int]:
+    """Only in a model is it sure that an ending can be told from its observation. So any other
+    environment has one more state, last, for ended episodes."""
+    num_states = simulator.require_observations("a belief over MDPs")
+    num_actions = simulator.require_actions("a belief over MDPs")
+    return num_states + (not isinstance(simulator.env, Tabular)), num_actions
+
+
+def default_prior(simulator: Simulator, lowest: Array, highest: Array) -> Belief:
+    """For rewards in this range. It is sparse for a large model that was given as `Sparse`."""
+    shape, env = belief_shape(simulator), simulator.env
+    slots = max(_LEAST_SLOTS, env.moves.shape[-1]) if isinstance(env, Tabular) else shape[0]
+    is_sparse = shape[0] > max(_FEW_STATES, slots)
+    width = jnp.where(highest > lowest, highest - lowest, jnp.where(highest == 0, 1, abs(highest)))
+    return prior(
+        *shape,
+        max_successors=slots if is_sparse else None,
+        reward_mean=(lowest + highest) / 2,
+        reward_scale=width * (2 / 3),
+    )
+
+
+def suited(belief: Belief, simulator: Simulator) -> Belief:
+    """With the actions that the environment forbids, and its extra state if it has one."""
+    extra = belief.num_states - simulator.require_observations("a belief over MDPs")
+    if extra:
+        belief = belief.replace(endings=belief.endings.at[-1].max(1))
+    if simulator.allowed is None:
+        return belief
+    belief = belief.restricted(jnp.pad(simulator.allowed, [(0, extra), (0, 0)], constant_values=1))
+    has_action = belief.allowed.any(1)
+    message = "env and the belief must allow a common action, but have none in state {}"
+    raise_unless(has_action.all(), message, has_action.argmin())
+    return belief
+
+
+def _check_belief(name: str, belief: Belief, arguments: Arguments) -> Belief:
+    simulator = Simulator(arguments["env"])
+    belief, shape = BELIEF.check(name, belief, arguments), belief_shape(simulator)
+    if belief.visits.shape != shape:
+        reason = "" if shape[0] == simulator.num_observations else ": the last is for endings"
+        raise ValueError(
+            f"{name} has {belief.num_states} states and {belief.num_actions} actions, but env "
+            f"needs {shape[1]} actions and {shape[0]} states{reason}"
+        )
+    return belief
+
+
+FIRST_BELIEF = BELIEF._replace(convert=instance_of(Belief), check=_check_belief)
