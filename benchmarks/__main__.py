@@ -14,11 +14,11 @@ def main():
     # These pin OpenBLAS to older kernels and would slow the peers. NumPy reads them on import.
     for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(variable, None)
-    from benchmarks import decision, gmm, harness, hmm, lds, lqg, mdp, particle, rl
+    from benchmarks import bayes, decision, gmm, harness, hmm, lds, lqg, mdp, particle, rl
 
     workloads = {
         name: build
-        for module in (gmm, hmm, lds, particle, mdp, decision, lqg, rl)
+        for module in (gmm, hmm, lds, particle, mdp, decision, lqg, rl, bayes)
         for name, build in module.WORKLOADS.items()
         if all(word in name for word in options.words)
     }

@@ -21,6 +21,25 @@ def store(table: Array, place: Array, value: Array) -> Array:
     return with_entry(table, value, place.astype(jnp.uint32))
 
 
+def cell(table: Array, *index: Array | int) -> Array:
+    """table[index], for a table that a loop changes: reshaped to be flat, it would be copied."""
+    rest = table.shape[len(index) :]
+    sizes = *[1] * len(index), *rest
+    part = lax.dynamic_slice(table, _starts(table, index), sizes, allow_negative_indices=False)
+    return part.reshape(rest)
+
+
+def with_cell(table: Array, value: Array, *index: Array | int) -> Array:
+    part = lax.optimization_barrier(value)[(None,) * len(index)]
+    return lax.dynamic_update_slice(
+        table, part, _starts(table, index), allow_negative_indices=False
+    )
+
+
+def _starts(table: Array, index: tuple[Array | int, ...]) -> list[Array]:
+    return [jnp.asarray(i).astype(jnp.uint32) for i in (*index, *[0] * (table.ndim - len(index)))]
+
+
 def after(earlier: Any, place: Array) -> Array:
     """The index `place`, made to depend on the array `earlier`.
 
@@ -28,5 +47,5 @@ def after(earlier: Any, place: Array) -> Array:
     run side by side. This puts them in a row. XLA cannot see that the condition is always false;
     LLVM can, so it costs nothing.
     """
-    first = lax.stop_gradient(jnp.ravel(earlier)[0]).astype(jnp.int32)
+    first = lax.stop_gradient(jnp.asarray(earlier)[(0,) * jnp.ndim(earlier)]).astype(jnp.int32)
     return jnp.where(first | 1 == 0, 0, place)

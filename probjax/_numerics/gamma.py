@@ -1,15 +1,16 @@
-"""Gamma and Dirichlet draws as smooth functions of random words, with no rejection loop."""
+"""Gamma and Dirichlet draws as smooth functions of their parameters, with no rejection loop."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, UInt32
 
 from probjax._numerics.linalg import fold, larger
-from probjax._numerics.words import normal, uniform
+from probjax._numerics.words import normal, stream, uniform
 
 # A shape is raised by this much, which takes as many uniform draws, and one normal draw follows.
 _RAISE = 3
-WORDS_PER_DRAW = _RAISE + 1
+NUM_SEEDS = _RAISE + 1
+_VECTOR = 16
 
 # The Cornish-Fisher series of log(G / a), for a gamma variable G of shape a, at the normal quantile
 # z. Row k multiplies a^(-k/2), and has the coefficients of z^k, z^(k - 2) and so on.
@@ -29,11 +30,18 @@ _SERIES = (
 _LEAST_WEIGHT = 1e-9
 
 
-def log_gamma(words: UInt32[Array, "4 ..."], shapes: Float[Array, "..."]) -> Float[Array, "..."]:
+def log_gamma(seeds: UInt32[Array, "4 2"], shapes: Float[Array, "..."]) -> Float[Array, "..."]:
     """Logarithms of standard gamma draws. Their distribution function is right to 3e-6.
 
     A draw of shape a is one of shape a + 1 times U^(1/a), and from shape 3 on the series is good.
     """
+    # As whole vectors in one row, small tables take a third of the time.
+    flat = jnp.pad(shapes.ravel(), (0, -shapes.size % _VECTOR), constant_values=1)
+    logs = _log_gamma([stream(seed, len(flat)) for seed in seeds], lax.optimization_barrier(flat))
+    return lax.optimization_barrier(logs)[: shapes.size].reshape(shapes.shape)
+
+
+def _log_gamma(words: list[Array], shapes: Array) -> Array:
     z, raised = normal(words[0], shapes.dtype), shapes + _RAISE
     step, series = lax.rsqrt(raised), 0
     for power, coefficients in reversed(list(enumerate(_SERIES, 1))):
@@ -45,12 +53,12 @@ def log_gamma(words: UInt32[Array, "4 ..."], shapes: Float[Array, "..."]) -> Flo
     return jnp.log(raised) + series + lowered
 
 
-def dirichlet(words: UInt32[Array, "4 K ..."], weights: Float[Array, "K ..."]) -> Array:
+def dirichlet(seeds: UInt32[Array, "4 2"], weights: Float[Array, "K ..."]) -> Array:
     """Distributions over the first axis. A weight of 0 gives a probability of 0."""
     largest = lax.optimization_barrier(fold(larger, lax.stop_gradient(weights)))
     weights = weights * jnp.maximum(_LEAST_WEIGHT / largest, 1)
     possible = weights > _LEAST_WEIGHT**2
-    logs = jnp.where(possible, log_gamma(words, jnp.where(possible, weights, 1)), -jnp.inf)
+    logs = jnp.where(possible, log_gamma(seeds, jnp.where(possible, weights, 1)), -jnp.inf)
     return softmax_first(logs)
 
 

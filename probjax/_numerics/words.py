@@ -8,6 +8,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 from jaxtyping import Float, Int, PRNGKeyArray, UInt32
@@ -35,6 +36,20 @@ def words_at(
 
 def draw_words(key: PRNGKeyArray, *shape: int) -> UInt32[Array, "..."]:
     return words_at(seed_of(key), jnp.int32(0), math.prod(shape)).reshape(shape)
+
+
+def stream(seed: UInt32[Array, " 2"], *shape: int) -> UInt32[Array, "..."]:
+    """Many words from two, by a keyed hash of each one's place (Wellons' lowbias32, twice).
+
+    XLA computes these inside the kernel that uses them; Threefry takes five passes over memory.
+    """
+    words = lax.iota(jnp.uint32, math.prod(shape))
+    for word in seed:
+        words += word
+        words = (words ^ words >> 16) * np.uint32(0x7FEB352D)
+        words = (words ^ words >> 15) * np.uint32(0x846CA68B)
+        words ^= words >> 16
+    return words.reshape(shape)
 
 
 def as_key(words: UInt32[Array, " 2"]) -> PRNGKeyArray:

@@ -10,7 +10,7 @@ from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, count
 from probjax._core.arrays import as_floats
 from probjax._core.kernel import kernel
-from probjax._numerics.cells import load, store
+from probjax._numerics.cells import after, cell, with_cell
 from probjax._numerics.words import seed_of, words_at
 from probjax.bayes._belief import Belief
 from probjax.bayes._bonus import bonus
@@ -170,19 +170,19 @@ class _Optimist(NamedTuple):
         return jnp.where(model.is_known, policy, self.allowed.argmax(0).astype(jnp.int32))
 
     def act(self, memory: _Outlook, state: Array, age: Array) -> Array:
-        untried = load(memory.untried, state)
-        first_try = load(self.order, state * self.order.shape[1] + untried - (untried > 0))
-        return jnp.where(untried > 0, first_try, load(memory.policy, state))
+        untried = lax.optimization_barrier(cell(memory.untried, state))
+        first_try = lax.optimization_barrier(cell(self.order, state, untried - (untried > 0)))
+        return jnp.where(untried > 0, first_try, cell(memory.policy, after(first_try, state)))
 
     def note(self, memory: _Outlook, moment: Moment) -> tuple[_Outlook, Array]:
         """A state with an untried action needs no plan."""
-        state = moment.pair.astype(jnp.uint32) // self.order.shape[1]
-        was_untried = load(memory.untried, state)
-        untried = lax.optimization_barrier(was_untried - (was_untried > 0))
-        has_grown = moment.visits >= _GROWTH * load(memory.visits, moment.pair)
-        is_stale = memory.is_stale | has_grown | (was_untried > 0)
-        memory = memory._replace(untried=store(memory.untried, state, untried), is_stale=is_stale)
-        return memory, is_stale & (load(memory.untried, moment.following) == 0)
+        earlier = lax.optimization_barrier(cell(memory.visits, moment.state, moment.action))
+        state = after(earlier, moment.state)
+        left = lax.optimization_barrier(cell(memory.untried, state))
+        untried = with_cell(memory.untried, left - (left > 0), state)
+        is_stale = memory.is_stale | (moment.visits >= _GROWTH * earlier) | (left > 0)
+        memory = memory._replace(untried=untried, is_stale=is_stale)
+        return memory, is_stale & (cell(untried, moment.following) == 0)
 
 
 class _Seen(NamedTuple):

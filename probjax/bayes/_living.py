@@ -12,7 +12,7 @@ from probjax._core.batching import select
 from probjax._core.kernel import raise_unless
 from probjax._core.progress import ProgressBar
 from probjax._core.pytree import Pytree
-from probjax._numerics.cells import after, load, store
+from probjax._numerics.cells import after, cell, store, with_cell
 from probjax._numerics.scan import entry
 from probjax._numerics.turns import in_turns
 from probjax._numerics.words import words_at
@@ -45,10 +45,10 @@ class Run(Pytree):
 
 
 class Moment(NamedTuple):
-    """A step: its state * A + action, how often that has now been taken, and the state that the
-    next step starts from."""
+    """A step: how often its action has now been taken there, and where the next one starts."""
 
-    pair: Array
+    state: Array
+    action: Array
     visits: Array
     is_last: Array
     following: Array
@@ -159,14 +159,17 @@ class Lifetime(NamedTuple):
         if belief.num_states != simulator.num_observations:
             arrival = jnp.where(step.terminated, belief.num_states - 1, arrival)
 
-        pair = after(reward, state * belief.num_actions + action)
-        transitions, fits = belief.transitions.with_one(pair, arrival)
-        observed = belief.observed.with_one(after(transitions.counts, pair), reward)
-        ended = lax.optimization_barrier(load(belief.endings, arrival) + step.terminated)
-        belief = Belief(
-            transitions, belief.rewards, observed, store(belief.endings, arrival, ended)
+        # Each table is changed after the one before, or XLA would not make the loop one kernel.
+        transitions, fits = belief.transitions.with_one(after(reward, state), action, arrival)
+        state = after(transitions.counts, state)
+        observed = belief.observed.with_one(state, action, reward)
+        visits = lax.optimization_barrier(cell(observed.table, state, action, 0))
+        arrival = after(visits, arrival)
+        endings = with_cell(
+            belief.endings, cell(belief.endings, arrival) + step.terminated, arrival
         )
-        moment = Moment(pair, observed.count_of(pair), is_last, walker.observation)
+        belief = Belief(transitions, belief.rewards, observed, endings)
+        moment = Moment(after(endings, state), action, visits, is_last, walker.observation)
         memory, is_due = agent.note(life.memory, moment)
         age = jnp.where(is_last, 0, life.age + 1)
         return _Life(belief, memory, walker, age, is_due, life.fits & fits), (reward, is_last)

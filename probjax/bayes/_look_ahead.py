@@ -10,7 +10,7 @@ from probjax._core import checks
 from probjax._core.arguments import FRACTION, Argument, Arguments, count
 from probjax._core.arrays import as_indices
 from probjax._core.kernel import kernel
-from probjax._numerics.linalg import sum_last
+from probjax._numerics.linalg import fold, sum_last
 from probjax._numerics.scan import written
 from probjax.bayes._belief import BELIEF, Belief, require_size
 from probjax.bayes._histories import LONGEST, MOST_BRANCHES, TooDeep, histories
@@ -77,7 +77,11 @@ def plan(
         outcomes = rewards[states] + discount * take(values, children)
         q_values = jnp.where(allowed[states], sum_last(jnp.multiply, probs, outcomes), -jnp.inf)
         q_values = jnp.where(belief.terminal[states, None], 0, q_values)
-        return (written(values, q_values.max(1), start), start + len(states), q_values[0]), None
+        return (
+            written(values, fold(jnp.maximum, q_values.T), start),
+            start + len(states),
+            q_values[0],
+        ), None
 
     values = jnp.zeros(num_states + graph.states.size, rewards.dtype)
     values = values.at[:num_states].set(last.max(1)[order] if spared else 0)

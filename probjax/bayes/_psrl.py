@@ -11,8 +11,8 @@ from probjax._core import checks
 from probjax._core.arguments import FRACTION, Argument, Arguments, count
 from probjax._core.arrays import as_floats
 from probjax._core.kernel import kernel
-from probjax._numerics.cells import load
-from probjax._numerics.linalg import fold
+from probjax._numerics.cells import cell
+from probjax._numerics.linalg import dot, fold
 from probjax._numerics.words import seed_of
 from probjax.bayes._belief import Belief
 from probjax.bayes._living import (
@@ -150,7 +150,7 @@ class _Episodic(NamedTuple):
         return lax.scan(induct, last, length=self.horizon, reverse=True)[1]
 
     def act(self, memory: Array, state: Array, age: Array) -> Array:
-        return load(memory, age * memory.shape[1] + state)
+        return cell(memory, age, state)
 
     def note(self, memory: Array, moment: Moment) -> tuple[Array, Array]:
         return memory, moment.is_last
@@ -180,11 +180,11 @@ class _Continuing(NamedTuple):
         return _Draw(policy, values, belief.visits, jnp.int32(0), memory.length + 1)
 
     def act(self, memory: _Draw, state: Array, age: Array) -> Array:
-        return load(memory.policy, state)
+        return cell(memory.policy, state)
 
     def note(self, memory: _Draw, moment: Moment) -> tuple[_Draw, Array]:
         memory = memory._replace(length=memory.length + 1)
-        has_doubled = moment.visits > 2 * load(memory.visits, moment.pair)
+        has_doubled = moment.visits > 2 * cell(memory.visits, moment.state, moment.action)
         return memory, has_doubled | (memory.length >= memory.longest) | moment.is_last
 
 
@@ -211,11 +211,17 @@ def _drawn_backup(belief: Belief, seed: Array, step: Array, discount: Array) -> 
     probs, next_states = lax.optimization_barrier((world.probs, world.next_states))
 
     def average(table: Array) -> Array:
-        if table.ndim == 1:
-            table = table[:, None, None] if next_states is None else take(table, next_states)
-        return fold(jnp.add, probs * table)
+        if table.ndim == 1 and next_states is None:
+            return _mixed(probs, table)
+        return fold(jnp.add, probs * (take(table, next_states) if table.ndim == 1 else table))
 
     return _backup(belief, average, world.rewards, discount)
+
+
+def _mixed(probs: Float[Array, "S A #S"], values: Float[Array, " S"]) -> Array:
+    rows = probs.reshape(len(values), -1)
+    sums = fold(jnp.add, rows * values[:, None]) if len(rows) <= 8 else dot(values, rows)
+    return lax.optimization_barrier(sums).reshape(probs.shape[1:])
 
 
 def _mean_average(belief: Belief) -> Backup:
@@ -223,7 +229,7 @@ def _mean_average(belief: Belief) -> Backup:
     transitions = belief.transitions
     probs = transitions.chances(transitions.counts).T
     if isinstance(transitions, Dirichlet):
-        return lambda table: (probs * table.reshape(-1, *table.shape[1:] or (1, 1))).sum(0)
+        return lambda table: _mixed(probs, table) if table.ndim == 1 else (probs * table).sum(0)
     unseen, next_states = transitions.rates(transitions.counts)[1].T, transitions.next_states.T
 
     def average(table: Array) -> Array:

@@ -2,16 +2,14 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int, UInt32
+from jaxtyping import Float, UInt32
 
 from probjax._core.pytree import Model, Pytree
-from probjax._numerics.cells import load
+from probjax._numerics.cells import cell, with_cell
 from probjax._numerics.compensated import two_sum
-from probjax._numerics.gamma import WORDS_PER_DRAW, log_gamma
-from probjax._numerics.scan import entry, with_entry
-from probjax._numerics.words import normal
+from probjax._numerics.gamma import log_gamma
+from probjax._numerics.words import normal, stream
 
-WORDS_PER_REWARD = WORDS_PER_DRAW + 1
 # Running sums over so many terms lose few digits.
 _CHUNK = 4096
 _WIDTH = 6
@@ -48,18 +46,15 @@ class Moments(Pytree):
     def squares(self) -> Float[Array, "S A"]:
         return self.table[..., 3]
 
-    def count_of(self, pair: Array) -> Array:
-        return load(self.table, _WIDTH * pair)
-
-    def with_one(self, pair: Array, reward: Array, weight: Array | int = 1) -> "Moments":
-        """`pair` is state * A + action, and `weight` is 0 or 1."""
-        rows, place = self.table.reshape(-1, _WIDTH), pair.astype(jnp.uint32)
-        row = _merged(entry(rows, place), weight, reward, reward, 0)
-        return Moments(with_entry(rows, lax.optimization_barrier(row), place).reshape(self.shape))
-
-    def with_many(
-        self, pairs: Int[Array, " T"], rewards: Array, given: Bool[Array, " T"]
+    def with_one(
+        self, state: Array, action: Array, reward: Array, weight: Array | int = 1
     ) -> "Moments":
+        """`weight` is 0 or 1."""
+        row = _merged(cell(self.table, state, action), weight, reward, reward, 0)
+        return Moments(with_cell(self.table, row, state, action))
+
+    def with_many(self, states: Array, actions: Array, rewards: Array, given: Array) -> "Moments":
+        pairs = states * self.shape[1] + actions
         rows = self.table.reshape(-1, _WIDTH)
         number = -(-len(pairs) // max(_CHUNK, len(rows)))
         size = -(-len(pairs) // number)
@@ -129,14 +124,14 @@ class NormalGamma(Model):
         mean = centre * share + seen.mean * (1 - share)
         return jnp.where(self.mean == -jnp.inf, -jnp.inf, mean)
 
-    def draw(self, words: UInt32[Array, "5 S A"], seen: Moments) -> tuple[Array, Array]:
+    def draw(self, seeds: UInt32[Array, "5 2"], seen: Moments) -> tuple[Array, Array]:
         """Mean rewards from the posterior, and the standard deviations of rewards about them."""
         centre, count, share = self._weights(seen)
         surprise = seen.count * share * ((seen.mean - centre) / self.noise) ** 2
         squares = self.noise_count + seen.squares / self.noise / self.noise + surprise
-        precision = log_gamma(words[1:], (self.noise_count + seen.count) / 2)
+        precision = log_gamma(seeds[1:], (self.noise_count + seen.count) / 2)
         deviation = self.noise * jnp.sqrt(squares / 2) * jnp.exp(-precision / 2)
-        error = deviation * lax.rsqrt(count) * normal(words[0], deviation.dtype)
+        error = deviation * lax.rsqrt(count) * normal(stream(seeds[0], *count.shape), count.dtype)
         return self.expected(seen) + error, deviation
 
     def _weights(self, seen: Moments) -> tuple[Array, Array, Array]:

@@ -44,12 +44,10 @@ class Slots(Pytree):
             return transitions.replace(counts=counts, next_states=labels)
         return transitions.replace(counts=spread(counts, labels))
 
-    def with_one(self, pair: Array, arrival: Array) -> tuple[Self, Array]:
-        number, num_actions, num_states = self.counts.shape
-        state, action = jnp.divmod(pair.astype(jnp.uint32), num_actions)
-        first, stride = (action * num_states + state).astype(jnp.int32), num_actions * num_states
+    def with_one(self, state: Array, action: Array, arrival: Array) -> tuple[Self, Array]:
+        number = len(self.counts)
         counts, labels, slot = into_slots(
-            self.counts, self.next_states, first, stride, number, arrival
+            self.counts, self.next_states, lambda slot: (slot, action, state), number, arrival
         )
         return type(self)(counts, labels, jnp.maximum(self.width, slot + 1)), slot < number
 

@@ -1,6 +1,7 @@
 """Beliefs about where actions lead: counts of what was seen, beside a prior."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -10,11 +11,12 @@ from jaxtyping import Bool, Float, Int, UInt32
 
 from probjax._core.arrays import as_indices
 from probjax._core.pytree import Model
-from probjax._numerics.cells import after, load, store
-from probjax._numerics.gamma import WORDS_PER_DRAW, dirichlet, softmax_first
-from probjax._numerics.linalg import fold
+from probjax._numerics.cells import after, cell, with_cell
+from probjax._numerics.gamma import dirichlet, softmax_first
+from probjax._numerics.linalg import fold, sum_last
 from probjax._numerics.scan import entry, with_entry
-from probjax._numerics.words import below, uniform
+from probjax._numerics.words import below, stream, uniform
+from probjax.mdp._dynamics import IN_BOUNDS
 from probjax.mdp._model import Sparse
 
 
@@ -30,18 +32,24 @@ class Dirichlet(Model):
     counts: Float[Array, "#S A S"]
     concentration: Float[Array, "#S #A #S"]
 
-    def with_one(self, pair: Array, arrival: Array, weight: Array | int = 1) -> tuple[Self, Array]:
-        """One more step from `pair`, which is state * A + action, and whether it found room."""
-        counts = _counted(self.counts, self._place(pair, arrival), weight)
+    def with_one(
+        self, state: Array, action: Array, arrival: Array, weight: Array | int = 1
+    ) -> tuple[Self, Array]:
+        """With one more step, if `weight` is 1, and whether that found room."""
+        index = self._row(state), action, arrival
+        counts = with_cell(self.counts, cell(self.counts, *index) + weight, *index)
         return self.replace(counts=counts), jnp.array(True)
 
-    def with_many(self, pairs: Array, arrivals: Array, given: Array) -> tuple[Self, Array]:
-        counts = self.counts.ravel().at[self._place(pairs, arrivals)].add(given)
-        return self.replace(counts=counts.reshape(self.counts.shape)), jnp.array(True)
+    def with_many(
+        self, states: Array, actions: Array, arrivals: Array, given: Array
+    ) -> tuple[Self, Array]:
+        _, num_actions, num_states = shape = self.counts.shape
+        places = (self._row(states) * num_actions + actions) * num_states + arrivals
+        counts = self.counts.ravel().at[places].add(given, **IN_BOUNDS)
+        return self.replace(counts=counts.reshape(shape)), jnp.array(True)
 
-    def _place(self, pair: Array, arrival: Array) -> Array:
-        rows, num_actions, num_states = self.counts.shape
-        return (pair % num_actions if rows == 1 else pair) * num_states + arrival
+    def _row(self, state: Array) -> Array:
+        return state * (len(self.counts) > 1)
 
     def all_counts(self) -> Float[Array, "#S A S"]:
         return self.counts
@@ -49,16 +57,14 @@ class Dirichlet(Model):
     def chances(self, counts: Float[Array, "... A S"], states: Any = ...) -> Array:
         """The posterior mean in the rows of `states`, if they had these counts."""
         weights = counts + jnp.broadcast_to(self.concentration, self.counts.shape)[states]
-        weights /= lax.stop_gradient(weights.max(-1, keepdims=True))
-        return weights / weights.sum(-1, keepdims=True)
+        # The derivative of a quotient squares its divisor, which may be tiny.
+        weights /= lax.stop_gradient(_row_totals(weights))
+        return weights / _row_totals(weights)
 
-    @property
-    def words_shape(self) -> tuple[int, ...]:
-        return WORDS_PER_DRAW, *self.counts.shape[::-1]
-
-    def draw(self, words: UInt32[Array, "4 S A #S"]) -> tuple[Float[Array, "S A #S"], None]:
+    def draw(self, seeds: UInt32[Array, "6 2"]) -> tuple[Float[Array, "S A #S"], None]:
         """Probabilities from the posterior, with the axes reversed."""
-        return dirichlet(words, (self.counts + self.concentration).T), None
+        weights = (self.counts + self.concentration).T
+        return dirichlet(seeds[2:], weights.reshape(len(weights), -1)).reshape(weights.shape), None
 
 
 class SparseDirichlet(Model):
@@ -77,16 +83,26 @@ class SparseDirichlet(Model):
     concentration: Float[Array, ""]
     sparsity: Float[Array, ""]
 
-    def with_one(self, pair: Array, arrival: Array, weight: Array | int = 1) -> tuple[Self, Array]:
+    def with_one(
+        self, state: Array, action: Array, arrival: Array, weight: Array | int = 1
+    ) -> tuple[Self, Array]:
         width = self.counts.shape[-1]
         counts, next_states, slot = into_slots(
-            self.counts, self.next_states, pair * width, 1, width, arrival, weight
+            self.counts,
+            self.next_states,
+            lambda slot: (state, action, slot),
+            width,
+            arrival,
+            weight,
         )
         return self.replace(counts=counts, next_states=next_states), (slot < width) | (weight == 0)
 
-    def with_many(self, pairs: Array, arrivals: Array, given: Array) -> tuple[Self, Array]:
+    def with_many(
+        self, states: Array, actions: Array, arrivals: Array, given: Array
+    ) -> tuple[Self, Array]:
         """Slot by slot: a free one goes to the first of its pair's steps that has none yet."""
-        shape, length = self.counts.shape, len(pairs)
+        shape, length = self.counts.shape, len(states)
+        pairs = states * shape[1] + actions
         counts, labels = (x.reshape(-1, shape[-1]) for x in (self.counts, self.next_states))
         is_taken, steps = counts > 0, jnp.arange(length, dtype=jnp.int32)
 
@@ -137,24 +153,22 @@ class SparseDirichlet(Model):
         logs -= log_factorials.at[spare].get(mode="clip", wrap_negative_indices=False)
         return sizes, softmax_first(jnp.where(spare >= 0, logs, -jnp.inf))
 
-    @property
-    def words_shape(self) -> tuple[int, ...]:
-        num_states, num_actions, width = self.counts.shape
-        return (WORDS_PER_DRAW + 1) * width + 1, num_actions, num_states
-
-    def draw(self, words: UInt32[Array, "W A S"]) -> tuple[Array, Int[Array, "B A S"]]:
+    def draw(self, seeds: UInt32[Array, "6 2"]) -> tuple[Array, Int[Array, "B A S"]]:
         """Probabilities and next states from the posterior, with the axes reversed."""
         counts, labels = lax.optimization_barrier((self.counts.T, self.next_states.T))
         is_seen, slots = counts > 0, jnp.arange(len(counts), dtype=jnp.int32)[:, None, None]
         known = fold(jnp.add, is_seen.astype(jnp.int32))
         probs = lax.stop_gradient(self._size_posterior(fold(jnp.add, counts), known)[1])
-        level = uniform(words[-1], counts.dtype)
-        words = words[:-1].reshape(-1, *counts.shape)
+        level = uniform(stream(seeds[0], *known.shape), counts.dtype)
         passed = lax.scan(lambda sum_, p: (sum_ + p, sum_), 0 * level, probs)[1]
         is_possible = lax.optimization_barrier(is_seen | (passed < level))
         weights = jnp.where(is_possible, counts + self.concentration, 0)
-        ranks = below(words[0], len(self.counts) - slots)
-        return dirichlet(words[1:], weights), _filled_up(labels, is_seen, ranks)
+        ranks = below(stream(seeds[1], *counts.shape), len(self.counts) - slots)
+        return dirichlet(seeds[2:], weights), _filled_up(labels, is_seen, ranks)
+
+
+def _row_totals(table: Array) -> Array:
+    return sum_last(lambda part: part, table)[..., None]
 
 
 def _log_rise(total: Array, weight: Array) -> Array:
@@ -187,39 +201,32 @@ def _filled_up(labels: Array, is_seen: Bool[Array, "B ..."], ranks: Array) -> Ar
     return renumber(codes, lambda x, pivot: x + (x >= pivot), True)
 
 
-def _counted(counts: Array, place: Array, weight: Array | int) -> Array:
-    count = lax.optimization_barrier(load(counts, place) + weight)
-    return store(counts.ravel(), place, count).reshape(counts.shape)
-
-
 def into_slots(
     counts: Array,
     labels: Array,
-    first: Array,
-    stride: int,
+    index_of: Callable[[Array], tuple[Array, ...]],
     width: int,
     arrival: Array,
     weight: Array | int = 1,
 ) -> tuple[Array, Array, Array]:
-    """Count `arrival` in its own or the next free one of the `width` slots from `first` on.
+    """Count `arrival` in its own or the next free one of `width` slots.
 
     Returns the counts, the labels, and the slot, which is `width` if all were taken.
     """
 
-    def is_other(place: Array) -> Array:
-        label = lax.optimization_barrier(load(labels, place))
-        return (load(lax.stop_gradient(counts), after(label, place)) > 0) & (label != arrival)
-
     def look(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        return state[0] + 1, is_other(first + (state[0] + 1) * stride)
+        slot = state[0] + 1
+        label = lax.optimization_barrier(cell(labels, *index_of(slot)))
+        is_taken = cell(lax.stop_gradient(counts), *index_of(after(label, slot))) > 0
+        return slot, is_taken & (label != arrival)
 
     slot, is_full = lax.while_loop(
         lambda state: state[1] & (state[0] < width - 1), look, (jnp.int32(-1), jnp.array(True))
     )
-    place = first + slot * stride
-    label = lax.optimization_barrier(jnp.where(weight > 0, arrival, load(labels, place)))
-    labels = store(labels.ravel(), place, label).reshape(labels.shape)
-    return _counted(counts, after(labels, place), weight), labels, slot + is_full
+    index = index_of(slot)
+    labels = with_cell(labels, jnp.where(weight > 0, arrival, cell(labels, *index)), *index)
+    index = index_of(after(labels, slot))
+    return with_cell(counts, cell(counts, *index) + weight, *index), labels, slot + is_full
 
 
 def spread(counts: Float[Array, "S A B"], labels: Int[Array, "S A B"]) -> Float[Array, "S A S"]:

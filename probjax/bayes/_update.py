@@ -77,21 +77,21 @@ def update(
     states, actions, rewards, next_states = (x.reshape(() if is_single else -1) for x in log)
     is_step = (states >= 0) & (actions >= 0)
     is_paid, has_arrived = is_step & ~jnp.isnan(rewards), is_step & (next_states >= 0)
-    pairs = jnp.where(is_step, states * belief.num_actions + actions, 0)
+    states, actions = jnp.maximum(states, 0), jnp.maximum(actions, 0)
     rewards, arrivals = jnp.where(is_paid, rewards, 0), jnp.maximum(next_states, 0)
 
     method = "with_one" if is_single else "with_many"
-    transitions, fits = getattr(belief.transitions, method)(pairs, arrivals, has_arrived)
-    observed = getattr(belief.observed, method)(pairs, rewards, is_paid)
+    transitions, fits = getattr(belief.transitions, method)(states, actions, arrivals, has_arrived)
+    observed = getattr(belief.observed, method)(states, actions, rewards, is_paid)
     belief = belief.replace(transitions=transitions, observed=observed)
     if terminated is not None:
         ended = terminated.reshape(states.shape) & has_arrived
         belief = belief.replace(endings=belief.endings.at[arrivals].add(ended))
 
-    is_forbidden = is_step & ~belief.allowed.ravel()[pairs]
+    is_forbidden = is_step & ~belief.allowed[states, actions]
     message = "actions must be allowed, but action {} is forbidden in state {}"
-    culprit = pairs.ravel()[is_forbidden.argmax()]
-    raise_unless(~is_forbidden.any(), message, *jnp.divmod(culprit, belief.num_actions)[::-1])
+    first = is_forbidden.argmax()
+    raise_unless(~is_forbidden.any(), message, actions.ravel()[first], states.ravel()[first])
     require_kept(belief, fits)
     return belief
 

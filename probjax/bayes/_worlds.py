@@ -1,6 +1,5 @@
 """The MDPs that a belief stands for: its mean, and samples."""
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,11 +8,15 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core.arguments import FRACTION
 from probjax._core.kernel import kernel
+from probjax._numerics.gamma import NUM_SEEDS
 from probjax._numerics.words import seed_of, words_at
 from probjax.bayes._belief import BELIEF, Belief, require_size
-from probjax.bayes._rewards import WORDS_PER_REWARD, NormalGamma
+from probjax.bayes._rewards import NormalGamma
 from probjax.bayes._transitions import as_transitions
 from probjax.mdp._model import MDP, Sparse
+
+# For the transitions, and again for the rewards.
+_NUM_SEEDS = NUM_SEEDS + 2
 
 
 class World(NamedTuple):
@@ -27,12 +30,10 @@ class World(NamedTuple):
     @classmethod
     def drawn(cls, belief: Belief, seed: Array, number: Array) -> "World":
         """Each `number` has its own random words."""
-        shapes = belief.transitions.words_shape, (WORDS_PER_REWARD, *belief.visits.shape)
-        first, second = map(math.prod, shapes)
-        words = words_at(seed, number, first + second)
-        probs, next_states = belief.transitions.draw(words[:first].reshape(shapes[0]))
+        seeds = words_at(seed, number, 4 * _NUM_SEEDS).reshape(2, -1, 2)
+        probs, next_states = belief.transitions.draw(seeds[0])
         if isinstance(belief.rewards, NormalGamma):
-            means, noise = belief.rewards.draw(words[first:].reshape(shapes[1]), belief.observed)
+            means, noise = belief.rewards.draw(seeds[1, 1:], belief.observed)
             return cls(probs, next_states, means.T[None], noise)
         rewards = belief.rewards.T
         if next_states is not None and len(rewards) > 1:
