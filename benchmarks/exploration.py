@@ -10,7 +10,7 @@ import numpy as np
 import probjax as pj
 from probjax.problems import chain, corner_grid, double_loop, elevator, flag_maze, river_swim
 
-OTHER_MAZE = "S..#F\n.#...\n.#.#.\nF..#G"
+OTHER_MAZE = "F.#..G\n..#.#.\nS.....\n#.##.F"
 
 
 def random_sparse(states, actions, width):
@@ -30,7 +30,7 @@ TASKS = {
     "chain of 7, slip 0.15, prize 20": (chain(7, slip=0.15, large_reward=20), 2000, 20, 1000, None),
     "chain of 4, slip 0.3": (chain(4, slip=0.3), 1000, 10, 1000, None),
     "grid of 7, slip 0.3": (corner_grid(7, slip=0.3), 3000, 1, 200, None),
-    "maze of 15 cells and 2 flags": (flag_maze(OTHER_MAZE, slip=0.2), 5000, 2, 200, None),
+    "maze of 18 cells and 2 flags": (flag_maze(OTHER_MAZE, slip=0.15), 6000, 2, 200, None),
     "RiverSwim of 12": (river_swim(12), 5000, 1, 200, None),
     "elevator, 3 floors": (elevator(3), 3000, 0, 200, None),
     "random, S=50, A=5": (random_sparse(50, 5, 4), 5000, 1, 200, None),

@@ -5,19 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from probjax import decision, envs, gmm, hmm, lds, lqg, mdp, nonlinear, particle, pomdp, rl
-from tests.calls_deciding import decision_calls, lqg_calls, particle_calls, pomdp_calls
+from probjax import bayes, decision, envs, gmm, hmm, lds, lqg, mdp, nonlinear, particle, pomdp, rl
+from tests.calls_deciding import bayes_calls, decision_calls, lqg_calls, particle_calls, pomdp_calls
 from tests.models import hmm_sequence, points_near, random_gmm, random_hmm, random_lds, random_mdp
 from tests.support import with_gaps
 
-MODULES = gmm, hmm, lds, mdp, nonlinear, decision, pomdp, lqg, particle, envs, rl
+MODULES = gmm, hmm, lds, mdp, nonlinear, decision, pomdp, lqg, particle, envs, rl, bayes
 # These read Python objects or files, not arrays.
 NOT_KERNELS = {mdp.from_function, mdp.from_gymnasium, mdp.from_scipy}
 NOT_KERNELS |= {pomdp.read, pomdp.read_header, pomdp.write}
 # These return whole environments or runs, and have their own tests of the same promises.
 TESTED_APART = {envs.from_pomdp, envs.from_lds, envs.from_gymnax, envs.DeepSea, envs.from_mdp}
 TESTED_APART |= {rl.q_learning, rl.sarsa, rl.td, rl.dqn, rl.pathwise, rl.reinforce_gradient}
-TESTED_APART |= {rl.reinforce, rl.actor_critic, rl.ppo}
+TESTED_APART |= {rl.reinforce, rl.actor_critic, rl.ppo, bayes.psrl, bayes.explore, bayes.prior}
 ONLY_INTEGERS = {hmm.viterbi, hmm.sample_posterior, pomdp.act, particle.best_action}
 ONLY_INTEGERS |= {decision.best_action, decision.sample, decision.sample_trajectories}
 # This takes nothing that has a derivative.
@@ -71,7 +71,7 @@ def calls():
     model, em = [(2,), (2, 3), (2, 3, 3)], {"max_iters": 80, "tol": 1e-12}
     fit, beliefs = [*model, (), (81,), (), ()], [(3,), (3, 3), (3, 3), (3,)]
     solution, policy = [(6,), (6,), (6, 3), (), (), ()], rng.dirichlet(np.ones(3), 6)
-    deciding = decision_calls() | pomdp_calls() | lqg_calls() | particle_calls()
+    deciding = decision_calls() | pomdp_calls() | lqg_calls() | particle_calls() | bayes_calls()
     swing, series = (key, envs.Pendulum(max_steps=4), Partial(damp, -u[:3, 0])), u[:, 0]
     return deciding | {
         rl.rollout: (swing, {"num_steps": 6}, [(6, 3), (6, 1), (6,), (6, 3), (6,), (6,)]),

@@ -1,11 +1,11 @@
-"""The rows of `tests/calls.py` for acting under partial observation."""
+"""The rows of `tests/calls.py` for acting on beliefs."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from probjax import decision, lqg, particle, pomdp
+from probjax import bayes, decision, lqg, particle, pomdp
 from probjax.problems import tiger
 from tests.models import random_lds
 from tests.particle.worlds import gaussian
@@ -119,4 +119,21 @@ def particle_calls():
         particle.next_state_posterior: ((key, world, seen, pushes), few, [*[()] * 4, *cloud]),
         particle.expected_utility: (history, {"candidates": 2, **few}, [*[(2,)] * 3, ()]),
         particle.best_action: (history, {"candidates": 2, **few}, [()]),
+    }
+
+
+def bayes_calls():
+    key, log = jax.random.key(0), (np.array([0, 0, 1]), np.array([1, 1, 0]))
+    log = *log, np.array([0.5, 2, -1]), np.array([1, 2, 2])
+    dense, sparse = (
+        bayes.update(bayes.prior(3, 2, max_successors=slots, reward_mean=0.4), *log)
+        for slots in (None, 2)
+    )
+    discount = np.array(0.9)
+    return {
+        bayes.update: ((dense, *(x[1:] for x in log)), {}, [(3, 2, 3), (), *[(3, 2)] * 4, (3, 2, 6), (3,)]),
+        bayes.mean: ((sparse, discount), {}, [(3, 2, 3), (3, 2), ()]),
+        bayes.sample: ((key, dense, discount), {}, [(3, 2, 3), (3, 2), ()]),
+        bayes.sample_noise: ((key, sparse), {}, [(3, 2)]),
+        bayes.plan: ((dense, np.array(1)), {"horizon": 3}, [(2,)]),
     }

@@ -58,3 +58,10 @@ def test_the_sweep_finds_a_good_step_size_and_draws_it(capsys, tmp_path):
     shortfalls = [float(best) - float(found) for found, best in rows]
     assert 0 <= min(shortfalls) < 0.02 < shortfalls[-1]
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_log_gives_a_better_policy_and_an_interval_that_holds_its_value(capsys):
+    pattern = r"(?s)(\d+) of 12.*worth (\S+) to (\S+) at.*truly (\S+).*habit (\S+), the best (\S+)"
+    [(untried, low, high, truth, habit, best)] = numbers("logged_data.py", pattern, capsys)
+    assert untried == 6
+    assert habit < low < truth == best < high < 1.2 * low

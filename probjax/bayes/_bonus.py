@@ -2,14 +2,14 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from probjax._numerics.linalg import larger
 from probjax.bayes._rewards import Moments
 from probjax.bayes._slots import Slots
 
-# The weights of the three parts of the variance, and that of the hope for a reward not yet seen.
-_OWN, _POOLED, _UNSEEN, _HOPE = 0.01, 0.1, 0.25, 6.0
+# The weights of the four parts of the variance, and that of the hope for a reward not yet seen.
+_OWN, _POOLED, _NEW_STATE, _NEW_REWARD, _HOPE = 0.01, 0.1, 0.04, 0.25, 6.0
 # The prior of a rate of surprises: so many of them, in so much exposure.
 _SURPRISES, _EXPOSURE = 0.05, 0.3
 _LEAST_NOVELTY = 0.5
@@ -21,19 +21,20 @@ def bonus(
     observed: Moments,
     arrivals: Float[Array, "A S"],
     values: Float[Array, " S"],
+    is_visited: Bool[Array, " S"],
     max_reward: Array,
     steps_per_pair: Array,
 ) -> Float[Array, "A S"]:
     """For the actions that were tried, n times each, with `steps_per_pair` still to be spent:
 
-    eagerness (sqrt(variance / (n (n + 1))) + hope novelty / (novelty + n))
+    eagerness (sqrt(variance / (n (n + 1))) + hope / (1 + n / (novelty + 1/2)))
 
     The variance is that of reward + next value. A few tries cannot show it, so most of it is
-    borrowed from all actions: their pooled variance, and the rate at which a repeat has brought a
-    new reward, times the room below `max_reward`. In a world without noise all of this vanishes.
+    borrowed from all actions: their pooled variance; `novelty`, the rate at which a repeat has
+    brought a new state, times the variance of value across states; and that rate for rewards, times
+    the squared room below `max_reward`. In a world without noise all of this vanishes.
 
-    Hope lasts while no reward has come up to `max_reward`. It is spread over the transitions seen,
-    and `novelty` is the rate at which a repeat has brought a new state.
+    Hope lasts while no reward has come up to `max_reward`, and is spread over the transitions seen.
     """
     count, mean, squares, largest = (
         x.T for x in (observed.count, observed.mean, observed.squares, observed.largest)
@@ -49,11 +50,16 @@ def bonus(
     # Of n tries, about log n have the chance of a surprise that the first repeat has.
     terms = jnp.log(n), successors, is_tried, observed.squares.T > 0, squares / n, 1 - 1 / n
     exposure, edges, tried, noisy, pooled, freedom = (x.sum(dtype=n.dtype) for x in terms)
-    novelty = (edges - tried + _SURPRISES) / (exposure + _EXPOSURE) + _LEAST_NOVELTY
+    novelty = (edges - tried + _SURPRISES) / (exposure + _EXPOSURE)
     noisiness = (noisy + _SURPRISES) / (exposure + _EXPOSURE)
     pooled /= jnp.maximum(freedom, 0.5)
-    variance = _OWN * squares + _POOLED * pooled + _UNSEEN * noisiness * (max_reward - mean) ** 2
+    weights = is_visited / jnp.maximum(is_visited.sum(dtype=n.dtype), 1)
+    across = (weights * (values - (weights * values).sum()) ** 2).sum()
+    variance = _OWN * squares + _POOLED * pooled + _NEW_STATE * novelty * across
+    variance += _NEW_REWARD * noisiness * (max_reward - mean) ** 2
     shortfall = jnp.maximum(max_reward - jnp.where(is_tried, largest, -jnp.inf).max(), 0)
     hope = jnp.where(tried > 0, _HOPE * shortfall / (1 + edges), 0)
     eagerness = jnp.log1p(steps_per_pair / _STEPS_PER_PAIR) ** _EAGERNESS
-    return eagerness * (jnp.sqrt(variance / (n * (n + 1))) + hope * novelty / (novelty + n))
+    return eagerness * (
+        jnp.sqrt(variance / (n * (n + 1))) + hope / (1 + n / (novelty + _LEAST_NOVELTY))
+    )

@@ -148,7 +148,8 @@ class _Optimist(NamedTuple):
 
         values = lax.optimization_barrier(bounded(memory.values))
         left = (self.num_steps - step).astype(top.dtype) / self.allowed.sum(dtype=top.dtype)
-        extra = bonus(model.slots, belief.observed, model.arrivals, values, top, left)
+        is_visited = model.is_known | belief.terminal
+        extra = bonus(model.slots, belief.observed, model.arrivals, values, is_visited, top, left)
         backup = model.backup(extra, self.discount)
         values, policy = settled(
             backup, bounded, values, model.is_known, self.discount, ROUGH, with_level=True

@@ -83,7 +83,7 @@ def _summary(pairs: Array, rewards: Array, num_pairs: int) -> tuple[Array, Array
         return rewards - centres.at[pairs].get(mode="clip")
 
     count, lowest = total(1), jnp.full(num_pairs, -jnp.inf, rewards.dtype)
-    largest = lowest.at[pairs].max(lax.stop_gradient(rewards), mode="drop")
+    largest = lowest.at[pairs].max(rewards, mode="drop")
     largest, share = jnp.where(count > 0, largest, 0), 1 / jnp.maximum(count, 1)
     rough = lax.stop_gradient(largest + total(less(largest)) * share)
     shift = total(less(rough)) * share
@@ -100,7 +100,7 @@ def _merged(
     mean, mean_rest = two_sum(old_mean, mean_rest + gap * share)
     squares, squares_rest = two_sum(old_squares, squares_rest + squares + had * share * gap * gap)
     is_larger = (share > 0) & ((had == 0) | (largest > old_largest))
-    largest = lax.stop_gradient(jnp.where(is_larger, largest, old_largest))
+    largest = jnp.where(is_larger, largest, old_largest)
     return jnp.stack([had + count, mean, largest, squares, mean_rest, squares_rest], -1)
 
 

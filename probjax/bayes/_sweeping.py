@@ -55,7 +55,7 @@ def settled(
         top, bottom, size, centre = _reduced(change, weights * size, centre)
         if with_level:
             top, bottom = larger(top, 0 * top), -larger(-bottom, 0 * top)
-        spread = _total(weights * jnp.abs(old - centre))
+        spread = (weights * jnp.abs(old - centre)).sum()
         tolerance = share * jnp.minimum((1 - discount) * size, spread / 3) + rounding * size
         return new, q_values, number + 1, top - bottom > tolerance
 
@@ -74,10 +74,6 @@ def _reduced(change: Array, *terms: Array) -> tuple[Array, ...]:
 
     starts = [jnp.asarray(x, change.dtype) for x in (-jnp.inf, jnp.inf, *[0] * len(terms))]
     return lax.reduce(lax.stop_gradient((change, change, *terms)), tuple(starts), combine, (0,))
-
-
-def _total(terms: Array) -> Array:
-    return terms.sum()
 
 
 def _is_below_one(discount: Array) -> Array:

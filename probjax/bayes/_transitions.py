@@ -134,6 +134,8 @@ class SparseDirichlet(Model):
     def rates(self, counts: Float[Array, "... K"]) -> tuple[Array, Array]:
         """The posterior mean per unit of weight of a state that was seen, and of each other one."""
         total, known = counts.sum(-1, keepdims=True), (counts > 0).sum(-1, keepdims=True)
+        # Only histories of probability 0 have more, and they must not give NaN.
+        known = jnp.minimum(known, self.counts.shape[-1])
         sizes, probs = self._size_posterior(total, known)
         shares = probs / (total + sizes * self.concentration)
         unseen = (shares * self.concentration * (sizes - known)).sum(0)
