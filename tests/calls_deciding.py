@@ -131,7 +131,11 @@ def bayes_calls():
     )
     discount = np.array(0.9)
     return {
-        bayes.update: ((dense, *(x[1:] for x in log)), {}, [(3, 2, 3), (), *[(3, 2)] * 4, (3, 2, 6), (3,)]),
+        bayes.update: (
+            (dense, *(x[1:] for x in log)),
+            {},
+            [(3, 2, 3), (), *[(3, 2)] * 4, (3, 2, 6), (3,)],
+        ),
         bayes.mean: ((sparse, discount), {}, [(3, 2, 3), (3, 2), ()]),
         bayes.sample: ((key, dense, discount), {}, [(3, 2, 3), (3, 2), ()]),
         bayes.sample_noise: ((key, sparse), {}, [(3, 2)]),

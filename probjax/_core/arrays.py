@@ -88,6 +88,15 @@ def as_indices(name: str, value: Any) -> Any:
     return indices
 
 
+def as_symbols(name: str, value: Any) -> Any:
+    """Indices, with -1 for NaN."""
+    array = as_array(name, value)
+    if array.dtype.kind == "f":
+        numpy = jnp if is_traced(array) else np
+        array = numpy.nan_to_num(numpy.asarray(array), nan=-1, posinf=np.inf, neginf=-np.inf)
+    return as_indices(name, array)
+
+
 def as_data(name: str, value: Any, *, ordered: bool = False) -> Any:
     """Like `as_floats`, but refuses data whose variation would be lost to rounding.
 

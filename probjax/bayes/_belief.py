@@ -76,6 +76,34 @@ def require_positive(name: str, array: Array) -> None:
     checks.require(name, demand, _is_positive, array)
 
 
+def require_unit(name: str, array: Array) -> None:
+    checks.require(name, f"be {units(array)}", _is_unit, array)
+
+
+def require_noise(name: str, noise: Array, scale: Array) -> None:
+    require_unit(name, noise)
+    checks.require(name, "be within a factor of 1e9 of the scale", _is_near, noise, scale)
+
+
+def _is_near(a: Array, b: Array) -> Array:
+    return (a <= 1e9 * b) & (b <= 1e9 * a)
+
+
+def units(like: Array) -> str:
+    """The sizes of reward whose squares can be added up."""
+    return "from {:.0e} to {:.0e} in {}".format(*_unit_range(like), like.dtype)
+
+
+def _unit_range(like: Array) -> tuple[float, float]:
+    digits = 15 if like.dtype == jnp.float32 else 150
+    return 10.0**-digits, 10.0**digits
+
+
+def _is_unit(array: Array) -> Array:
+    lowest, highest = _unit_range(array)
+    return (array >= lowest) & (array <= highest)
+
+
 def require_rewards(name: str, rewards: Float[Array, "S A *B"]) -> None:
     checks.require(name, "be finite, or -inf to forbid", _is_reward, rewards)
     explain = "all are -inf in state {}".format
@@ -91,6 +119,16 @@ def require_concentration(name: str, concentration: Array, shape: tuple[int, ...
     else:
         checks.require_non_negative(name, concentration)
         checks.require(name, "have a positive entry in each row", _has_positive, concentration)
+
+
+def require_sparse_concentration(name: str, concentration: Array) -> None:
+    """With more, the posterior over the number of successors would lose its digits."""
+    require_positive(name, checks.with_shape(f"{name}, in a sparse prior,", concentration, "", ()))
+    checks.require(name, "be at most 100 in a sparse prior", _is_moderate, concentration)
+
+
+def _is_moderate(concentration: Array) -> Array:
+    return concentration <= 100
 
 
 def _check_shapes(name: str, belief: Belief, _: Arguments) -> Belief:
@@ -121,7 +159,7 @@ def _check_belief(name: str, belief: Belief, arguments: Arguments) -> Belief:
     checks.require_non_negative(f"{name}.transitions.counts", transitions.counts)
     concentration = f"{name}.transitions.concentration", transitions.concentration
     if isinstance(transitions, SparseDirichlet):
-        require_positive(concentration[0], checks.with_shape(*concentration, "", ()))
+        require_sparse_concentration(*concentration)
         checks.require_finite(f"{name}.transitions.sparsity", transitions.sparsity)
         labels = f"{name}.transitions.next_states", transitions.next_states
         checks.require_indices(*labels, 0, belief.num_states)
@@ -129,8 +167,9 @@ def _check_belief(name: str, belief: Belief, arguments: Arguments) -> Belief:
         require_concentration(*concentration, transitions.counts.shape)
     if isinstance(rewards, NormalGamma):
         require_rewards(f"{name}.rewards.mean", rewards.mean)
-        for field in ("scale", "noise", "noise_count"):
-            require_positive(f"{name}.rewards.{field}", getattr(rewards, field))
+        require_unit(f"{name}.rewards.scale", rewards.scale)
+        require_noise(f"{name}.rewards.noise", rewards.noise, rewards.scale)
+        require_positive(f"{name}.rewards.noise_count", rewards.noise_count)
     else:
         require_rewards(f"{name}.rewards", rewards)
     return belief

@@ -39,6 +39,11 @@ def bonus(
     count, mean, squares, largest = (
         x.T for x in (observed.count, observed.mean, observed.squares, observed.largest)
     )
+    # In this unit no square overflows.
+    unit = jnp.abs(values).max() + jnp.abs(max_reward) + jnp.abs(mean).max()
+    unit = jnp.where(unit > 0, unit, 1)
+    mean, largest, max_reward, values = (x / unit for x in (mean, largest, max_reward, values))
+    squares, values = squares / unit / unit, lax.optimization_barrier(values)
     n = lax.optimization_barrier(larger(jnp.minimum(count, arrivals), jnp.ones_like(count)))
     is_tried = (count > 0) & (arrivals > 0)
     ahead = slots.total(jnp.multiply, values) / jnp.maximum(arrivals, 1)
@@ -59,7 +64,7 @@ def bonus(
     variance += _NEW_REWARD * noisiness * (max_reward - mean) ** 2
     shortfall = jnp.maximum(max_reward - jnp.where(is_tried, largest, -jnp.inf).max(), 0)
     hope = jnp.where(tried > 0, _HOPE * shortfall / (1 + edges), 0)
-    eagerness = jnp.log1p(steps_per_pair / _STEPS_PER_PAIR) ** _EAGERNESS
+    eagerness = unit * jnp.log1p(steps_per_pair / _STEPS_PER_PAIR) ** _EAGERNESS
     return eagerness * (
         jnp.sqrt(variance / (n * (n + 1))) + hope / (1 + n / (novelty + _LEAST_NOVELTY))
     )

@@ -16,7 +16,7 @@ from probjax._numerics.cells import after, cell, store, with_cell
 from probjax._numerics.scan import entry
 from probjax._numerics.turns import in_turns
 from probjax._numerics.words import words_at
-from probjax.bayes._belief import BELIEF, Belief
+from probjax.bayes._belief import BELIEF, Belief, require_size
 from probjax.bayes._prior import prior
 from probjax.bayes._update import require_kept
 from probjax.envs._tabular import Tabular
@@ -73,6 +73,7 @@ class _Life(NamedTuple):
     memory: Any
     walker: Walker
     age: Array
+    earliest: Array
     is_due: Array
     fits: Array
 
@@ -87,12 +88,12 @@ class Lifetime(NamedTuple):
     label: str | None
 
     def run(self, agent: Agent, belief: Belief, memory: Any, conclude: Any) -> Run:
-        """`conclude(belief, memory)` gives the belief and the policy to return, and whether the
-        steps fit that belief."""
+        """`conclude(belief, memory, each state's least age)` gives the belief and the policy to
+        return, and whether the steps fit that belief."""
 
         def whole() -> tuple[Run, Array]:
             life, (rewards, is_last) = self._blocks(agent, belief, memory)
-            posterior, policy, fits = conclude(life.belief, life.memory)
+            posterior, policy, fits = conclude(life.belief, life.memory, life.earliest)
             policy = policy[: self.simulator.num_observations]
             return Run(rewards, is_last, posterior, policy), life.fits & fits
 
@@ -139,7 +140,8 @@ class Lifetime(NamedTuple):
 
         words = words_at(self.seed, jnp.int32(-1), simulator.num_words[0])
         yes, walker = jnp.array(True), Walker.start(simulator, words, dtype)
-        life = _Life(belief, memory, walker, jnp.int32(0), yes, yes)
+        never = jnp.full(belief.num_states, jnp.iinfo(jnp.int32).max, jnp.int32)
+        life = _Life(belief, memory, walker, jnp.int32(0), never, yes, yes)
         life, outputs = lax.scan(block, life, size * jnp.arange(number, dtype=jnp.int32))
         if bar is not None:
             bar.close(life.age)
@@ -160,19 +162,37 @@ class Lifetime(NamedTuple):
             arrival = jnp.where(step.terminated, belief.num_states - 1, arrival)
 
         # Each table is changed after the one before, or XLA would not make the loop one kernel.
-        transitions, fits = belief.transitions.with_one(after(reward, state), action, arrival)
+        state, weight = after(reward, state), 1
+        if isinstance(simulator.env, Tabular):
+            # An episode that starts at its end teaches nothing.
+            weight = lax.optimization_barrier(~cell(simulator.terminal, state))
+        transitions, fits = belief.transitions.with_one(
+            after(weight, state), action, arrival, weight
+        )
         state = after(transitions.counts, state)
-        observed = belief.observed.with_one(state, action, reward)
+        observed = belief.observed.with_one(state, action, reward, weight)
         visits = lax.optimization_barrier(cell(observed.table, state, action, 0))
         arrival = after(visits, arrival)
         endings = with_cell(
             belief.endings, cell(belief.endings, arrival) + step.terminated, arrival
         )
         belief = Belief(transitions, belief.rewards, observed, endings)
-        moment = Moment(after(endings, state), action, visits, is_last, walker.observation)
+        state = after(endings, state)
+        earliest = with_cell(
+            life.earliest, jnp.minimum(cell(life.earliest, state), life.age), state
+        )
+        moment = Moment(after(earliest, state), action, visits, is_last, walker.observation)
         memory, is_due = agent.note(life.memory, moment)
         age = jnp.where(is_last, 0, life.age + 1)
-        return _Life(belief, memory, walker, age, is_due, life.fits & fits), (reward, is_last)
+        return _Life(belief, memory, walker, age, earliest, is_due, life.fits & fits), (
+            reward,
+            is_last,
+        )
+
+
+def horizon_of(env: Any, episode_length: int | None) -> int | None:
+    limits = episode_length, getattr(env, "max_steps", None)
+    return min((int(limit) for limit in limits if limit is not None), default=None)
 
 
 def draw_number(step: Array | int) -> Array:
@@ -193,6 +213,9 @@ def default_prior(simulator: Simulator, lowest: Array, highest: Array) -> Belief
     shape, env = belief_shape(simulator), simulator.env
     slots = max(_LEAST_SLOTS, env.moves.shape[-1]) if isinstance(env, Tabular) else shape[0]
     is_sparse = shape[0] > max(_FEW_STATES, slots)
+    if not is_sparse:
+        advice = f"start from a sparse one, bayes.prior({shape[0]}, {shape[1]}, max_successors=...)"
+        require_size("the default belief", (*shape, shape[0]), advice)
     width = jnp.where(highest > lowest, highest - lowest, jnp.where(highest == 0, 1, abs(highest)))
     return prior(
         *shape,
@@ -203,10 +226,8 @@ def default_prior(simulator: Simulator, lowest: Array, highest: Array) -> Belief
 
 
 def suited(belief: Belief, simulator: Simulator) -> Belief:
-    """With the actions that the environment forbids, and its extra state if it has one."""
+    """With the actions that the environment forbids."""
     extra = belief.num_states - simulator.require_observations("a belief over MDPs")
-    if extra:
-        belief = belief.replace(endings=belief.endings.at[-1].max(1))
     if simulator.allowed is None:
         return belief
     belief = belief.restricted(jnp.pad(simulator.allowed, [(0, extra), (0, 0)], constant_values=1))

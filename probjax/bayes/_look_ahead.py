@@ -56,6 +56,8 @@ def plan(
     num_states, transitions = belief.num_states, belief.transitions
     shape = num_states, belief.num_actions, num_states
     memoryless = isinstance(transitions, Dirichlet) and len(transitions.counts) == 1
+    if not memoryless:
+        require_size("the counts for plan", shape, "use explore or psrl")
     try:
         graph = histories(*shape[:2], horizon - spared, memoryless)
     except TooDeep as error:
@@ -63,8 +65,6 @@ def plan(
             f"horizon must be at most {error.args[0] + spared} for this belief, but is {horizon}: "
             f"its histories have more than {MOST_BRANCHES:,} outcomes. Use explore or psrl"
         ) from None
-    if not memoryless:
-        require_size("the counts for plan", shape, "use explore or psrl")
     counts = transitions.all_counts()
     # The graph starts from state 0, which changes places with `state`.
     order = jnp.arange(num_states, dtype=jnp.int32).at[state].set(0).at[0].set(state)

@@ -11,9 +11,12 @@ from probjax._core.kernel import kernel
 from probjax.bayes._belief import (
     Belief,
     require_concentration,
+    require_noise,
     require_positive,
     require_rewards,
     require_size,
+    require_sparse_concentration,
+    require_unit,
 )
 from probjax.bayes._rewards import Moments, NormalGamma
 from probjax.bayes._transitions import Dirichlet, SparseDirichlet
@@ -29,7 +32,7 @@ def _shape(arguments: Arguments) -> tuple[int, int]:
 def _check_concentration(name: str, value: Array, arguments: Arguments) -> Array:
     states, actions = _shape(arguments)
     if arguments["max_successors"] is not None:
-        value = checks.with_shape(f"{name}, with max_successors,", value, "", ())
+        require_sparse_concentration(name, value)
     require_concentration(name, value, (1 if arguments["memoryless"] else states, actions, states))
     return value
 
@@ -55,6 +58,17 @@ def _check_positive(name: str, value: Array, arguments: Arguments) -> Array:
     return _check_mean(name, value, arguments)
 
 
+def _check_unit(name: str, value: Array, arguments: Arguments) -> Array:
+    require_unit(name, value)
+    return _check_mean(name, value, arguments)
+
+
+def _check_noise(name: str, value: Array, arguments: Arguments) -> Array:
+    value, scale = _check_unit(name, value, arguments), arguments["reward_scale"]
+    require_noise(name, value, jnp.ones_like(value) if scale is None else scale)
+    return value
+
+
 def _check_known(name: str, value: Array, arguments: Arguments) -> Array:
     whole = *_shape(arguments), arguments["num_states"]
     if value.shape != whole:
@@ -74,10 +88,10 @@ def _check_terminal(name: str, value: Array, arguments: Arguments) -> Array:
     if value.dtype == bool:
         return checks.with_shape(name, value, "S", (num_states,))
     checks.require_indices(name, value, 0, num_states)
-    return jnp.zeros(num_states, bool).at[value].set(True)
-
-
-_POSITIVE = Argument(as_floats, _check_positive)
+    mask = jnp.zeros(num_states, bool).at[value].set(True)
+    demand, fault = "be distinct states, or a mask of booleans", lambda: "it repeats a state"
+    checks.require(name, demand, jnp.equal, mask.sum(), value.size, explain=fault)
+    return mask
 
 
 @kernel(
@@ -89,9 +103,9 @@ _POSITIVE = Argument(as_floats, _check_positive)
     sparsity=NON_NEGATIVE,
     rewards=Argument(as_floats, _check_known),
     reward_mean=Argument(as_floats, _check_mean),
-    reward_scale=_POSITIVE,
-    reward_noise=_POSITIVE,
-    noise_count=_POSITIVE,
+    reward_scale=Argument(as_floats, _check_unit),
+    reward_noise=Argument(as_floats, _check_noise),
+    noise_count=Argument(as_floats, _check_positive),
     terminal=Argument(_convert_terminal, _check_terminal),
 )
 def prior(
@@ -115,7 +129,8 @@ def prior(
         max_successors: choose the sparse prior, in which an action can lead to at most so many
             states. Its memory and its samples have this size in place of S.
         memoryless: the next state depends on the action alone, as in a bandit.
-        concentration: the prior count of each next state, 1 / S by default; 0 rules one out. In
+        concentration: the prior count of each next state, 1 / S by default; 0 rules one out
+            until it is seen. In
             the sparse prior it is one number, for each possible successor, and 1 by default.
         sparsity: k successors have a prior probability proportional to k^-sparsity; 2 by default.
         rewards: the rewards, if they are known, as in `MDP`.
@@ -158,4 +173,6 @@ def prior(
     )
     endings = filled(terminal, 0, shape[:1]).astype(dtype)
     observed = Moments.empty(*shape, dtype)
-    return Belief(transitions, unknown if rewards is None else rewards, observed, endings)
+    return Belief(
+        transitions, unknown if rewards is None else jnp.asarray(rewards), observed, endings
+    )

@@ -22,9 +22,10 @@ from probjax.bayes._living import (
     Run,
     default_prior,
     draw_number,
+    horizon_of,
     suited,
 )
-from probjax.bayes._sweeping import DISCOUNT_BELOW_ONE, FINE, ROUGH, best, best_action, settled
+from probjax.bayes._sweeping import DISCOUNT_BELOW_ONE, FINE, ROUGH, induced, settled, stationary
 from probjax.bayes._transitions import Dirichlet
 from probjax.bayes._worlds import World
 from probjax.envs import Env
@@ -49,13 +50,8 @@ def _is_ordered(pair: Array) -> Array:
     return pair[0] <= pair[1]
 
 
-def _horizon(env: Env, episode_length: int | None) -> int | None:
-    limits = episode_length, getattr(env, "max_steps", None)
-    return min((int(limit) for limit in limits if limit is not None), default=None)
-
-
 def _check_discount(name: str, discount: Array, arguments: Arguments) -> Array:
-    is_episodic = _horizon(arguments["env"], arguments["episode_length"]) is not None
+    is_episodic = horizon_of(arguments["env"], arguments["episode_length"]) is not None
     return (FRACTION if is_episodic else DISCOUNT_BELOW_ONE).check(name, discount, arguments)
 
 
@@ -100,21 +96,21 @@ def psrl(
     """
     simulator, seed = Simulator(env), seed_of(key)
     if prior is None:
-        lowest, highest = _own_range(env) if reward_range is None else reward_range
-        prior = default_prior(simulator, lowest, highest)
-    belief, horizon = suited(prior, simulator), _horizon(env, episode_length)
+        bounds = _own_range(env) if reward_range is None else jnp.asarray(reward_range)
+        prior = default_prior(simulator, bounds[0], bounds[1])
+    belief, horizon = suited(prior, simulator), horizon_of(env, episode_length)
     usual = _USUAL_DISCOUNT if horizon is None else 1
     discount = jnp.asarray(usual if discount is None else discount, belief.endings.dtype)
-    if horizon is None:
-        agent, lasting = _Continuing(seed, discount), discount
-    else:
-        agent = _Episodic(seed, discount, horizon)
-        lasting = jnp.minimum(discount, 1 - 1 / horizon)
+    agent = _Continuing(seed, discount) if horizon is None else _Episodic(seed, discount, horizon)
 
-    def conclude(belief: Belief, _: Any) -> tuple[Belief, Array, bool]:
-        backup = _backup(belief, _mean_average(belief), belief.expected_rewards().T, lasting)
-        _, policy = _solved(belief, backup, jnp.zeros_like(belief.endings), lasting, FINE)
-        return belief, policy, True
+    def conclude(belief: Belief, _: Any, earliest: Array) -> tuple[Belief, Array, bool]:
+        mean = belief, _mean_average(belief), belief.expected_rewards().T
+        if horizon is None:
+            zeros = jnp.zeros_like(belief.endings)
+            return belief, _solved(belief, _backup(*mean, discount), zeros, discount, FINE)[1], True
+        # Undiscounted, a policy that does not know the time might put off its goal for ever.
+        backup = _backup(*mean, jnp.minimum(discount, max(_USUAL_DISCOUNT, 1 - 1 / horizon)))
+        return belief, stationary(_induced(belief, backup, horizon), earliest), True
 
     life = Lifetime(simulator, seed, num_steps, episode_length, "psrl" if progress else None)
     return life.run(agent, belief, agent.first_memory(belief), conclude)
@@ -139,15 +135,7 @@ class _Episodic(NamedTuple):
         return jnp.zeros((self.horizon, belief.num_states), jnp.int32)
 
     def replan(self, memory: Array, belief: Belief, step: Array) -> Array:
-        backup = _drawn_backup(belief, self.seed, step, self.discount)
-
-        def induct(values: Array, _: None) -> tuple[Array, Array]:
-            q_values = lax.optimization_barrier(backup(values))
-            values = best(q_values)
-            return jnp.where(belief.terminal, 0, values), best_action(q_values, values)
-
-        last = jnp.zeros_like(belief.endings)
-        return lax.scan(induct, last, length=self.horizon, reverse=True)[1]
+        return _induced(belief, _drawn_backup(belief, self.seed, step, self.discount), self.horizon)
 
     def act(self, memory: Array, state: Array, age: Array) -> Array:
         return cell(memory, age, state)
@@ -197,6 +185,13 @@ def _solved(belief: Belief, backup: Backup, values: Array, discount: Array, shar
 
     going_on = ~belief.terminal
     return settled(backup, bounded, bounded(values), going_on, discount, share, with_level=False)
+
+
+def _induced(belief: Belief, backup: Backup, horizon: int) -> Int[Array, "H S"]:
+    def bounded(values: Array, _: Array) -> Array:
+        return jnp.where(belief.terminal, 0, values)
+
+    return induced(backup, bounded, jnp.zeros_like(belief.endings), horizon)
 
 
 def _backup(belief: Belief, average: Backup, rewards: Array, discount: Array) -> Backup:

@@ -1,5 +1,7 @@
 """The rewards that were seen, and the normal-gamma belief about their means."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, UInt32
@@ -13,6 +15,8 @@ from probjax._numerics.words import normal, stream
 # Running sums over so many terms lose few digits.
 _CHUNK = 4096
 _WIDTH = 6
+# A drawn standard deviation is at most so many times the typical one.
+_WIDEST = 1e12
 
 
 class Moments(Pytree):
@@ -63,7 +67,7 @@ class Moments(Pytree):
         chunks = [jnp.pad(x, (0, number * size - len(x)), constant_values=len(rows)) for x in log]
 
         def add(rows: Array, chunk: list[Array]) -> tuple[Array, None]:
-            return _merged(rows, *_summary(*chunk, len(rows))), None
+            return _merged(rows, *_summary(chunk[0], chunk[1], len(rows))), None
 
         rows = lax.scan(add, rows, [x.reshape(number, size) for x in chunks])[0]
         return Moments(rows.reshape(self.shape))
@@ -87,7 +91,8 @@ def _summary(pairs: Array, rewards: Array, num_pairs: int) -> tuple[Array, Array
     largest, share = jnp.where(count > 0, largest, 0), 1 / jnp.maximum(count, 1)
     rough = lax.stop_gradient(largest + total(less(largest)) * share)
     shift = total(less(rough)) * share
-    return count, rough + shift, largest, jnp.maximum(total(less(rough) ** 2) - count * shift**2, 0)
+    squares = total(less(rough) ** 2) - count * shift**2
+    return count, rough + shift, largest, jnp.where(squares < 0, 0, squares)
 
 
 def _merged(
@@ -120,17 +125,23 @@ class NormalGamma(Model):
 
     def expected(self, seen: Moments) -> Float[Array, "S A"]:
         """The posterior mean."""
-        centre, _, share = self._weights(seen)
-        mean = centre * share + seen.mean * (1 - share)
+        centre, count, share = self._weights(seen)
+        mean = centre * share + seen.mean * (seen.count / count)
         return jnp.where(self.mean == -jnp.inf, -jnp.inf, mean)
 
     def draw(self, seeds: UInt32[Array, "5 2"], seen: Moments) -> tuple[Array, Array]:
         """Mean rewards from the posterior, and the standard deviations of rewards about them."""
         centre, count, share = self._weights(seen)
-        surprise = seen.count * share * ((seen.mean - centre) / self.noise) ** 2
-        squares = self.noise_count + seen.squares / self.noise / self.noise + surprise
+        gap = seen.mean - centre
+        unit = lax.stop_gradient(
+            self.noise + jnp.sqrt(seen.squares + seen.count * share * gap * gap)
+        )
+        squares = self.noise_count * (self.noise / unit) ** 2 + seen.squares / unit / unit
+        squares += seen.count * share * (gap / unit) ** 2
         precision = log_gamma(seeds[1:], (self.noise_count + seen.count) / 2)
-        deviation = self.noise * jnp.sqrt(squares / 2) * jnp.exp(-precision / 2)
+        # The tails of a vague prior reach past the largest float, and -inf would forbid an action.
+        factor = jnp.minimum((jnp.log(squares / 2) - precision) / 2, math.log(_WIDEST))
+        deviation = unit * jnp.exp(factor)
         error = deviation * lax.rsqrt(count) * normal(stream(seeds[0], *count.shape), count.dtype)
         return self.expected(seen) + error, deviation
 

@@ -44,10 +44,17 @@ class Slots(Pytree):
             return transitions.replace(counts=counts, next_states=labels)
         return transitions.replace(counts=spread(counts, labels))
 
-    def with_one(self, state: Array, action: Array, arrival: Array) -> tuple[Self, Array]:
+    def with_one(
+        self, state: Array, action: Array, arrival: Array, weight: Array | int
+    ) -> tuple[Self, Array]:
         number = len(self.counts)
         counts, labels, slot = into_slots(
-            self.counts, self.next_states, lambda slot: (slot, action, state), number, arrival
+            self.counts,
+            self.next_states,
+            lambda slot: (slot, action, state),
+            number,
+            arrival,
+            weight,
         )
         return type(self)(counts, labels, jnp.maximum(self.width, slot + 1)), slot < number
 

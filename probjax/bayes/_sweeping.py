@@ -66,6 +66,27 @@ def settled(
     return values, best_action(q_values, best(q_values))
 
 
+def induced(
+    backup: Callable[[Array], Array],
+    bounded: Callable[[Array, Array], Array],
+    last: Float[Array, " S"],
+    horizon: int,
+) -> Int[Array, "H S"]:
+    """Backward induction from `last`. `bounded(values, steps left)` follows each backup."""
+
+    def step(values: Array, left: Array) -> tuple[Array, Array]:
+        q_values = lax.optimization_barrier(backup(values))
+        values = best(q_values)
+        return bounded(values, left), best_action(q_values, values)
+
+    return lax.scan(step, last, jnp.arange(horizon, 0, -1, dtype=jnp.int32), reverse=True)[1]
+
+
+def stationary(policy: Int[Array, "H S"], earliest: Int[Array, " S"]) -> Int[Array, " S"]:
+    """In each state, the action for the earliest step of an episode that the agent was there."""
+    return jnp.take_along_axis(policy, jnp.where(earliest < len(policy), earliest, 0)[None], 0)[0]
+
+
 def _reduced(change: Array, *terms: Array) -> tuple[Array, ...]:
     """The largest and the smallest change, and the sum of each term, in one pass."""
 

@@ -66,6 +66,8 @@ def sample(key: PRNGKeyArray, belief: Belief, discount: float | Array) -> MDP:
     >>> round(float(jax.vmap(value)(jax.random.split(jax.random.key(0), 1000)).mean()))
     10
     """
+    shape = *belief.visits.shape, belief.transitions.counts.shape[-1]
+    require_size("a sample", shape, "use fewer states")
     world = World.drawn(belief, seed_of(key), jnp.int32(0))
     transitions = as_transitions(world.probs, world.next_states, belief.num_states)
     return _ended(belief, transitions, world.rewards.T, discount)
@@ -84,7 +86,9 @@ def sample_noise(key: PRNGKeyArray, belief: Belief) -> Float[Array, "S A"]:
     return jnp.where(belief.terminal[:, None], 0, noise)
 
 
-def _ended(belief: Belief, transitions: Array | Sparse, rewards: Array, discount: Array) -> MDP:
+def _ended(
+    belief: Belief, transitions: Array | Sparse, rewards: Array, discount: float | Array
+) -> MDP:
     """The MDP in which the terminal states are absorbing, and pay nothing."""
     terminal = belief.terminal[:, None, None]
     states = jnp.arange(belief.num_states, dtype=jnp.int32)
@@ -94,4 +98,6 @@ def _ended(belief: Belief, transitions: Array | Sparse, rewards: Array, discount
     else:
         transitions = jnp.where(terminal, states[:, None, None] == states, transitions)
     rewards = jnp.where(terminal, 0, rewards)
-    return MDP(transitions, rewards[..., 0] if rewards.shape[-1] == 1 else rewards, discount)
+    return MDP(
+        transitions, rewards[..., 0] if rewards.shape[-1] == 1 else rewards, jnp.asarray(discount)
+    )

@@ -3,12 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, Static, count, instance_of
-from probjax._core.arrays import as_array, as_floats, as_indices, is_traced
+from probjax._core.arrays import as_floats, as_indices, as_symbols
 from probjax._core.sequences import BATCH, as_batch, without_padding
 from probjax.decision._world import World, num_actions, num_symbols
 
@@ -59,15 +58,6 @@ def _check_utility(name: str, utility: Array, arguments: Arguments) -> Array:
 
 def _convert_horizon(name: str, horizon: Any) -> Static:
     return Static(None) if horizon is None else count(1).convert(name, horizon)
-
-
-def as_symbols(name: str, value: Any) -> Any:
-    """Indices, with -1 for NaN."""
-    array = as_array(name, value)
-    if array.dtype.kind == "f":
-        numpy = jnp if is_traced(array) else np
-        array = numpy.nan_to_num(numpy.asarray(array), nan=-1, posinf=np.inf, neginf=-np.inf)
-    return as_indices(name, array)
 
 
 def _as_series(name: str, indices: Array, start: int, stop: int) -> Array:

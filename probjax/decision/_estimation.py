@@ -12,11 +12,12 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, count
+from probjax._core.arrays import as_symbols
 from probjax._core.kernel import kernel
 from probjax._core.pytree import Pytree
 from probjax._numerics.closures import opened
 from probjax._numerics.linalg import unless_zero
-from probjax.decision._arguments import HISTORY_BEFORE_CHOICE, as_symbols
+from probjax.decision._arguments import HISTORY_BEFORE_CHOICE
 from probjax.decision._future import future_of, move_probs
 from probjax.decision._history import as_chain, joint_terms, safe_log
 from probjax.decision._sampling import future_sampler, in_groups, past_sampler

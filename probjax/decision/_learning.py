@@ -11,14 +11,14 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, count, instance_of, some_of
-from probjax._core.arrays import is_traced
+from probjax._core.arrays import as_symbols, is_traced
 from probjax._core.batching import update_if
 from probjax._core.kernel import kernel, raise_unless, warn_unless
 from probjax._core.sequences import or_ones
 from probjax._numerics.chain import filter_wide
 from probjax._numerics.em import ADVICE, Fit, best_start
 from probjax._numerics.packing import Window, pack
-from probjax.decision._arguments import EPISODES, WORLD, as_symbols
+from probjax.decision._arguments import EPISODES, WORLD
 from probjax.decision._baum_welch import FIELDS, Statistics, baum_welch, expect, maximize
 from probjax.decision._history import RULED_OUT, as_chain, until
 from probjax.decision._world import World

@@ -7,8 +7,7 @@ from jax import Array
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, instance_of
-from probjax._core.arrays import as_floats, as_indices
-from probjax.decision._arguments import as_symbols
+from probjax._core.arrays import as_floats, as_indices, as_symbols
 from probjax.mdp import _arguments as mdp_arguments
 from probjax.pomdp._model import POMDP, FiniteSolution, Solution, fully_observed
 

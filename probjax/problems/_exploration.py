@@ -4,8 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from probjax._core import checks
 from probjax._core.arguments import count
+from probjax._core.arrays import as_floats
 from probjax.mdp import MDP
+from probjax.problems._grid import checked_slip
 
 
 def chain(
@@ -27,7 +30,9 @@ def chain(
     61.38
     """
     size = count(2).convert("num_states", num_states).value
-    states = np.eye(size)
+    for name, reward in ("small_reward", small_reward), ("large_reward", large_reward):
+        checks.require_finite(name, checks.with_shape(name, as_floats(name, reward), "", ()))
+    states, slip = np.eye(size), checked_slip(slip)
     ahead, back = states[np.minimum(np.arange(size) + 1, size - 1), None], states[0]
     advances = jnp.array([1 - slip, slip])[:, None]
     transitions = advances * ahead + (1 - advances) * back

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from probjax._core.arguments import FRACTION
 from probjax.mdp import MDP, Sparse
 
 _MOVES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])  # up, right, down, left
@@ -55,8 +56,13 @@ def neighbours_of(cells: np.ndarray) -> np.ndarray:
     return np.where(neighbours < 0, own[:, None], neighbours)
 
 
+def checked_slip(slip: float | Array) -> Array:
+    return FRACTION.check("slip", FRACTION.convert("slip", slip), {})
+
+
 def slippery(arrivals: np.ndarray, slip: float | Array) -> Sparse:
     """Moves that lead to `arrivals[state, move]`, or with probability `slip` go to a side."""
+    slip = checked_slip(slip)
     next_states = arrivals[:, (np.arange(4)[:, None] + [0, 1, -1]) % 4]
     probs = jnp.broadcast_to(jnp.array([1 - slip, slip / 2, slip / 2]), next_states.shape)
     return Sparse(jnp.asarray(next_states), probs)

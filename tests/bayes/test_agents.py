@@ -84,7 +84,7 @@ def test_an_episodic_task_with_costs_is_solved_without_a_forbidden_action(agent)
     rewards = np.repeat(np.asarray(world.rewards)[:, None], 4, 1)
     rewards[7, 2:] = -np.inf
     world = world.replace(rewards=rewards)
-    run = agent(KEY, envs.from_mdp(world, np.eye(12)[7]), 20_000)
+    run = agent(KEY, envs.from_mdp(world, np.full(12, 1 / 12)), 20_000)
     assert run.belief.visits[7, 2:].sum() == 0
     assert run.belief.allowed.sum() == 46
     assert mdp.evaluate(world, run.policy)[7] > mdp.solve(world).values[7] - 0.02
@@ -136,6 +136,28 @@ def test_a_users_environment_gets_a_state_for_its_endings(agent, capsys):
     assert "2/2" in capsys.readouterr().err
 
 
+@each_agent
+def test_a_prize_that_is_out_of_reach_in_the_time_allowed_is_given_up(agent):
+    model = problems.chain(slip=0, small_reward=0.2, large_reward=1)
+    run = agent(KEY, env_of(model, max_steps=4), 4000)
+    assert run.rewards.mean() > 0.19
+    assert run.policy[0] == 1
+
+
+def test_the_policy_for_a_short_episode_is_not_short_sighted():
+    model = mdp.MDP(np.eye(3)[[[2, 1], [2, 2], [2, 2]]], [[1, 0], [1.2, 1.2], [0, 0]], 1)
+    assert bayes.psrl(KEY, env_of(model, max_steps=2), 3000).policy[0] == 1
+
+
+def test_psrl_fears_no_ending_in_an_environment_that_has_none():
+    class Endless(Arms):
+        def step(self, key, state, action):
+            return 0, state, self.chances[action], False, False
+
+    run = bayes.psrl(KEY, Endless(jnp.array([100, 101, 100.5])), 3000, reward_range=(100, 101))
+    assert run.rewards.mean() > 100.95
+
+
 def test_in_float64_the_agents_learn_too():
     with jax.enable_x64():
         env = env_of(problems.river_swim())
@@ -163,6 +185,8 @@ def test_bad_input_is_refused():
         bayes.psrl(KEY, arms, 10, prior=bayes.prior(1, 3))
     with pytest.raises(ValueError, match="observations in range"):
         explore(KEY, arms.replace(shift=np.array(5)), 10)
+    with pytest.raises(ValueError, match="change their unit"):
+        explore(KEY, env, 100, max_reward=1e30, discount=0.9)
     with pytest.raises(ValueError, match="discount must be below 1"):
         explore(KEY, env, 100, discount=1)
     with pytest.raises(ValueError, match="max_reward must be finite"):

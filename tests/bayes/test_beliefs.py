@@ -89,7 +89,7 @@ def test_single_steps_give_what_the_whole_log_gives_with_gaps_and_padding(slots)
     start = bayes.prior(S, A, max_successors=slots)
     whole = bayes.update(start, *(x.reshape(6, 10) for x in log))
     stepwise = jax.lax.scan(lambda belief, step: (bayes.update(belief, *step), None), start, log)[0]
-    halves = bayes.update(start, *(pd.Series(x[:30]) for x in log))
+    halves = bayes.update(start, *(pd.Series(x[:30]).mask(x[:30] == -1) for x in log))
     halves = bayes.update(halves, *(list(x[30:]) for x in log))
     want = reference.counts((S, A), states, actions, next_states)
     paid = rewards[(states == 1) & (actions == 0) & ~np.isnan(rewards)]
@@ -140,6 +140,26 @@ def test_the_gradient_of_samples_is_that_of_their_expectation():
     assert jax.grad(share)(0.4) == pytest.approx(0.7 / 1.1**2, rel=0.02)
 
 
+def test_tied_rewards_have_the_curvature_of_nearly_tied_ones():
+    def noise(rewards):
+        belief = bayes.update(bayes.prior(1, 1), [0, 0], [0, 0], rewards, [0, 0])
+        return bayes.sample_noise(KEY, belief)[0, 0]
+
+    tied, near = jax.jit(jax.vmap(jax.hessian(noise)))(np.array([[1, 1], [1, 1.0001]]))
+    assert_close(tied, near, 1e-3)
+
+
+@pytest.mark.parametrize("options", [{"noise_count": 0.002}, {"reward_noise": 1e-8}])
+def test_extreme_reward_priors_give_finite_samples(options):
+    belief = bayes.update(bayes.prior(S, A, **options), [0, 0], [0, 0], [1e12, 2e12], [0, 0])
+    chex.assert_tree_all_finite(samples(belief))
+
+
+def test_an_ending_without_a_next_state_is_refused():
+    with pytest.raises(ValueError, match="a terminated step must have a next state"):
+        bayes.update(bayes.prior(S, A), 0, 0, 1, -1, terminated=True)
+
+
 @pytest.mark.parametrize("unit", [1e-12, 1e12])
 def test_the_unit_of_reward_changes_nothing_else(unit):
     def rewards(unit):
@@ -186,12 +206,15 @@ def test_credible_intervals_cover_as_often_as_they_claim(slots):
         ({"concentration": 0}, "concentration must be finite and at least"),
         ({"concentration": np.zeros(S)}, "positive entry in each row"),
         ({"concentration": [1, 1]}, r"concentration has shape \(2,\)"),
-        ({"concentration": np.ones(S), "max_successors": 2}, "with max_successors"),
+        ({"concentration": np.ones(S), "max_successors": 2}, "in a sparse prior"),
+        ({"concentration": 1e6, "max_successors": 2}, "at most 100"),
+        ({"reward_noise": 1e-12}, "within a factor of 1e9"),
+        ({"terminal": [0, 0, 0, 0, 1]}, "or a mask of booleans"),
         ({"sparsity": 1}, "give max_successors too"),
         ({"rewards": np.ones((A, S))}, r"rewards has shape \(2, 5\)"),
         ({"rewards": -np.inf}, "allow an action in each state"),
         ({"rewards": 1, "reward_scale": 2}, "reward_scale is for unknown rewards"),
-        ({"reward_noise": -1}, "reward_noise must be finite and at least"),
+        ({"reward_noise": -1}, "reward_noise must be from 1e-15"),
         ({"terminal": [S]}, "terminal must hold indices from 0 to 4"),
     ],
 )
@@ -208,7 +231,9 @@ def test_a_bad_prior_is_refused(options, message):
         (([0, 0], [0, 0], [0, 0], [0]), r"next_states has shape \(1,\)"),
         (([0, 0], [0, 0], [0, 0], [1, 2]), "more than max_successors = 1"),
         (([0, 1], [0, 1], [0, 0], [1, 2]), "action 1 is forbidden in state 1"),
-        (([0, 4], [0, 0], [0, 0], [1, 2]), "state 4 ends episodes"),
+        (([0, 4], [0, 0], [0, np.nan], [1, 2]), "state 4 ends episodes"),
+        ((4, 0, 0, 1), "state 4 ends episodes"),
+        (([0, 0], [0, 0], [0, 1e30], [1, 1]), "change their unit"),
     ],
 )
 def test_a_bad_log_is_refused_or_if_traced_spoils_the_belief(log, message):

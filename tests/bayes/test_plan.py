@@ -55,6 +55,13 @@ def test_plan_equals_the_whole_tree_from_every_state(slots, known):
         assert_close(got, np.array(want), 1e-5)
 
 
+def test_histories_that_a_sparse_prior_rules_out_give_no_nan():
+    def value(reward):
+        return bayes.plan(bayes.prior(3, 1, max_successors=1, rewards=reward), 0, 5)[0]
+
+    assert jax.value_and_grad(value)(2.0) == pytest.approx((10, 5))
+
+
 def test_a_plan_that_is_too_large_names_the_longest_horizon():
     belief = bayes.prior(50, 4)
     with pytest.raises(ValueError, match="horizon must be at most 3 for this belief"):

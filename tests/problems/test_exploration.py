@@ -42,3 +42,10 @@ def test_a_maze_starts_in_state_zero_wherever_its_start_is_drawn():
 def test_a_bad_maze_is_refused(text, message):
     with pytest.raises(ValueError, match=message):
         flag_maze(text)
+
+
+def test_bad_options_are_refused():
+    with pytest.raises(ValueError, match="slip must be from 0 to 1"):
+        corner_grid(3, slip=-1)
+    with pytest.raises(ValueError, match="large_reward must be finite"):
+        chain(large_reward=np.inf)
