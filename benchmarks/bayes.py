@@ -166,7 +166,6 @@ WORKLOADS = {
     "psrl, RiverSwim, 100 seeds of 10k steps": lambda: psrl(
         pj.problems.river_swim(), 10_000, 20, 100, 30
     ),
-    "psrl, RiverSwim, one run": lambda: psrl(pj.problems.river_swim(), 10_000, 20, 1, 2),
     "psrl, dense, S=30, A=4, 20k steps": lambda: psrl(random_model(30, 4), 20_000, 50, 1, 2),
     "psrl, dense, S=200, A=4, 20k steps": lambda: psrl(random_model(200, 4), 20_000, 100, 1, 2),
     "belief update, S=50, A=4, 1M steps": lambda: update(50, 4, 10**6),

@@ -16,16 +16,21 @@ from probjax.bayes._sweeping import FINE, ROUGH, induced, settled, stationary
 
 # A plan is stale once an action's visits have grown by this factor.
 _GROWTH = 1.25
+# A stale plan is kept for a step for each so many pairs, which bounds the planning per step.
+_PAIRS_PER_STEP = 1024
+_NO_ACTION = -1
 
 
 class _Outlook(NamedTuple):
-    """A plan, the visits that it was made from, and each state's number of untried actions."""
+    """A plan, the visits that it was made from, each state's number of untried actions, and the
+    steps since. A state that had an untried action has none in the plan."""
 
     policy: Int[Array, "#H S"]
     values: Float[Array, " S"]
     visits: Float[Array, "S A"]
     untried: Int[Array, " S"]
     is_stale: Array
+    age: Array
 
 
 class Optimist(NamedTuple):
@@ -60,7 +65,9 @@ class Optimist(NamedTuple):
         policy = jnp.zeros((horizon or 1, belief.num_states), jnp.int32)
         values = jnp.full_like(belief.endings, 0 if horizon else agent.ceiling(max_reward))
         untried = is_untried.sum(1, dtype=jnp.int32)
-        return agent, _Outlook(policy, values, belief.visits, untried, jnp.array(False))
+        return agent, _Outlook(
+            policy, values, belief.visits, untried, jnp.array(False), jnp.int32(0)
+        )
 
     def ceiling(self, max_reward: Array, left: Array | None = None) -> Array:
         """No state is worth more. If all rewards are negative, it is best to end at once."""
@@ -96,8 +103,10 @@ class Optimist(NamedTuple):
             )
         else:
             policy = induced(model.backup(extra), bounded, jnp.zeros_like(values), self.horizon)
-        policy = policy.reshape(memory.policy.shape)
-        return _Outlook(policy, values, belief.visits, memory.untried, jnp.array(False))
+        policy = jnp.where(is_open, _NO_ACTION, policy).reshape(memory.policy.shape)
+        return _Outlook(
+            policy, values, belief.visits, memory.untried, jnp.array(False), jnp.int32(0)
+        )
 
     def greedy(self, memory: _Outlook, belief: Any, earliest: Array) -> Int[Array, " S"]:
         """The best of the tried actions."""
@@ -122,8 +131,11 @@ class Optimist(NamedTuple):
         left = lax.optimization_barrier(cell(memory.untried, state))
         untried = with_cell(memory.untried, left - (left > 0), state)
         is_stale = memory.is_stale | (moment.visits >= _GROWTH * earlier) | (left > 0)
-        memory = memory._replace(untried=untried, is_stale=is_stale)
-        return memory, is_stale & (cell(untried, moment.following) == 0)
+        memory = memory._replace(untried=untried, is_stale=is_stale, age=memory.age + 1)
+        is_closed = lax.optimization_barrier(cell(untried, moment.following) == 0)
+        is_unplanned = cell(memory.policy, 0, after(is_closed, moment.following)) == _NO_ACTION
+        is_old = memory.age >= self.order.size // _PAIRS_PER_STEP
+        return memory, is_closed & (is_unplanned | is_stale & is_old)
 
 
 class _Seen(NamedTuple):
