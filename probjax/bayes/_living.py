@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from probjax._core.arguments import Arguments, instance_of
+from probjax._core.arguments import Arguments
 from probjax._core.batching import select
 from probjax._core.kernel import raise_unless
 from probjax._core.progress import ProgressBar
@@ -69,6 +69,8 @@ class Agent(Protocol):
 
 
 class _Life(NamedTuple):
+    """`earliest` is the least age at which each state was seen."""
+
     belief: Belief
     memory: Any
     walker: Walker
@@ -166,28 +168,24 @@ class Lifetime(NamedTuple):
         if isinstance(simulator.env, Tabular):
             # An episode that starts at its end teaches nothing.
             weight = lax.optimization_barrier(~cell(simulator.terminal, state))
-        transitions, fits = belief.transitions.with_one(
-            after(weight, state), action, arrival, weight
-        )
+        state = after(weight, state)
+        transitions, fits = belief.transitions.with_one(state, action, arrival, weight)
         state = after(transitions.counts, state)
         observed = belief.observed.with_one(state, action, reward, weight)
         visits = lax.optimization_barrier(cell(observed.table, state, action, 0))
         arrival = after(visits, arrival)
-        endings = with_cell(
-            belief.endings, cell(belief.endings, arrival) + step.terminated, arrival
+        ended = cell(belief.endings, arrival) + step.terminated
+        belief = Belief(
+            transitions, belief.rewards, observed, with_cell(belief.endings, ended, arrival)
         )
-        belief = Belief(transitions, belief.rewards, observed, endings)
-        state = after(endings, state)
-        earliest = with_cell(
-            life.earliest, jnp.minimum(cell(life.earliest, state), life.age), state
-        )
+        state = after(belief.endings, state)
+        least = jnp.minimum(cell(life.earliest, state), life.age)
+        earliest = with_cell(life.earliest, least, state)
         moment = Moment(after(earliest, state), action, visits, is_last, walker.observation)
         memory, is_due = agent.note(life.memory, moment)
         age = jnp.where(is_last, 0, life.age + 1)
-        return _Life(belief, memory, walker, age, earliest, is_due, life.fits & fits), (
-            reward,
-            is_last,
-        )
+        life = _Life(belief, memory, walker, age, earliest, is_due, life.fits & fits)
+        return life, (reward, is_last)
 
 
 def horizon_of(env: Any, episode_length: int | None) -> int | None:
@@ -249,4 +247,4 @@ def _check_belief(name: str, belief: Belief, arguments: Arguments) -> Belief:
     return belief
 
 
-FIRST_BELIEF = BELIEF._replace(convert=instance_of(Belief), check=_check_belief)
+FIRST_BELIEF = BELIEF._replace(check=_check_belief)

@@ -65,23 +65,29 @@ def plan(
             f"horizon must be at most {error.args[0] + spared} for this belief, but is {horizon}: "
             f"its histories have more than {MOST_BRANCHES:,} outcomes. Use explore or psrl"
         ) from None
-    counts = transitions.all_counts()
-    # The graph starts from state 0, which changes places with `state`.
+    # The graph starts from state 0, so that changes places with `state`.
     order = jnp.arange(num_states, dtype=jnp.int32).at[state].set(0).at[0].set(state)
+
+    def swapped(table: Array) -> Array:
+        table = table[order] if len(table) > 1 else table
+        return table[..., order] if table.shape[-1] > 1 else table
+
+    counts, terminal = swapped(transitions.all_counts()), belief.terminal[order]
+    if isinstance(transitions, Dirichlet):
+        weights = jnp.array(transitions.concentration, ndmin=3)
+        transitions = transitions.replace(concentration=swapped(weights))
+    tables = counts, swapped(rewards), jnp.where(allowed, 0, -jnp.inf)[order], 1 - terminal
+    counts, rewards, penalties, goes_on = lax.optimization_barrier(tables)
 
     def solve(carry: Any, chunk: Any) -> tuple[Any, None]:
         (values, start, _), (states, added, children) = carry, chunk
-        states, added, children = order[states], added[..., order], children[..., order]
-        rows = jnp.zeros_like(states) if memoryless else states
-        probs = transitions.chances(counts[rows] + added, rows)
-        outcomes = rewards[states] + discount * take(values, children)
-        q_values = jnp.where(allowed[states], sum_last(jnp.multiply, probs, outcomes), -jnp.inf)
-        q_values = jnp.where(belief.terminal[states, None], 0, q_values)
-        return (
-            written(values, fold(jnp.maximum, q_values.T), start),
-            start + len(states),
-            q_values[0],
-        ), None
+        rows = jnp.int32(0) if memoryless else states
+        probs = transitions.chances(take(counts, rows) + added, rows)
+        later = lax.optimization_barrier(take(values, children.ravel())).reshape(children.shape)
+        q_values = sum_last(jnp.multiply, probs, take(rewards, states) + discount * later)
+        q_values = q_values * take(goes_on, states)[:, None] + take(penalties, states)
+        best = fold(jnp.maximum, q_values.T)
+        return (written(values, best, start), start + len(states), q_values[0]), None
 
     values = jnp.zeros(num_states + graph.states.size, rewards.dtype)
     values = values.at[:num_states].set(last.max(1)[order] if spared else 0)
