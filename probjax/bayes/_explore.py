@@ -12,7 +12,14 @@ from probjax._core.arrays import as_floats
 from probjax._core.kernel import kernel
 from probjax._numerics.words import seed_of
 from probjax.bayes._belief import Belief
-from probjax.bayes._living import FIRST_BELIEF, Lifetime, Run, default_prior, horizon_of, suited
+from probjax.bayes._living import (
+    FIRST_BELIEF,
+    Lifetime,
+    Run,
+    default_prior,
+    short_horizon_of,
+    suited,
+)
 from probjax.bayes._optimist import Optimist
 from probjax.bayes._slots import Slots
 from probjax.bayes._sweeping import DISCOUNT_BELOW_ONE
@@ -20,9 +27,6 @@ from probjax.envs import Env
 from probjax.rl._arguments import CPU_OPTIONS
 from probjax.rl._curve import STEPS
 from probjax.rl._simulator import ENV, Simulator
-
-# The end of a longer episode is discounted to next to nothing, so plans need not count the steps.
-_LONG_EPISODE = 500
 
 
 def _check_max_reward(name: str, value: Array, _: Arguments) -> Array:
@@ -79,8 +83,7 @@ def explore(
     simulator, seed, top = Simulator(env), seed_of(key), jnp.asarray(max_reward)
     start = suited(experience or default_prior(simulator, top, top), simulator)
     slots = Slots.of(start.transitions, is_empty=experience is None)
-    horizon = horizon_of(env, episode_length)
-    horizon = horizon if horizon is not None and horizon <= _LONG_EPISODE else None
+    horizon = short_horizon_of(env, episode_length)
     agent, memory = Optimist.starting(seed, start, top, jnp.asarray(discount), num_steps, horizon)
 
     def conclude(belief: Any, memory: Any, earliest: Array) -> tuple[Belief, Array, Array]:

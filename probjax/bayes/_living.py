@@ -24,6 +24,8 @@ from probjax.rl._simulator import Simulator
 from probjax.rl._walking import Walker, advance, start_many
 
 _BLOCK = 1024
+# The end of a longer episode is discounted to next to nothing, so plans need not count the steps.
+_LONG_EPISODE = 500
 # Up to so many states the default prior is dense, and a sparse one has at least so many slots.
 _FEW_STATES, _LEAST_SLOTS = 16, 4
 
@@ -191,6 +193,11 @@ class Lifetime(NamedTuple):
 def horizon_of(env: Any, episode_length: int | None) -> int | None:
     limits = episode_length, getattr(env, "max_steps", None)
     return min((int(limit) for limit in limits if limit is not None), default=None)
+
+
+def short_horizon_of(env: Any, episode_length: int | None) -> int | None:
+    horizon = horizon_of(env, episode_length)
+    return horizon if horizon is not None and horizon <= _LONG_EPISODE else None
 
 
 def draw_number(step: Array | int) -> Array:

@@ -14,7 +14,7 @@ from probjax._core.kernel import kernel
 from probjax._numerics.cells import cell
 from probjax._numerics.linalg import dot, fold
 from probjax._numerics.words import seed_of
-from probjax.bayes._belief import Belief
+from probjax.bayes._belief import Belief, require_size
 from probjax.bayes._living import (
     FIRST_BELIEF,
     Lifetime,
@@ -23,6 +23,7 @@ from probjax.bayes._living import (
     default_prior,
     draw_number,
     horizon_of,
+    short_horizon_of,
     suited,
 )
 from probjax.bayes._sweeping import DISCOUNT_BELOW_ONE, FINE, ROUGH, induced, settled, stationary
@@ -50,8 +51,13 @@ def _is_ordered(pair: Array) -> Array:
     return pair[0] <= pair[1]
 
 
+def _horizon(env: Env, episode_length: int | None) -> int | None:
+    """A long time limit of the environment's own would leave too few draws to learn from."""
+    return (short_horizon_of if episode_length is None else horizon_of)(env, episode_length)
+
+
 def _check_discount(name: str, discount: Array, arguments: Arguments) -> Array:
-    is_episodic = horizon_of(arguments["env"], arguments["episode_length"]) is not None
+    is_episodic = _horizon(arguments["env"], arguments["episode_length"]) is not None
     return (FRACTION if is_episodic else DISCOUNT_BELOW_ONE).check(name, discount, arguments)
 
 
@@ -84,6 +90,7 @@ def psrl(
 
     Args:
         episode_length: the environment is reset after so many steps, or its own `max_steps`.
+            If this is left out, only a `max_steps` of up to 500 makes the task episodic.
         prior: the belief to start from, which may be that of an earlier run.
         reward_range: the lowest and the highest mean reward, which scale the default prior. An
             environment from `from_mdp` has its own.
@@ -98,7 +105,7 @@ def psrl(
     if prior is None:
         bounds = _own_range(env) if reward_range is None else jnp.asarray(reward_range)
         prior = default_prior(simulator, bounds[0], bounds[1])
-    belief, horizon = suited(prior, simulator), horizon_of(env, episode_length)
+    belief, horizon = suited(prior, simulator), _horizon(env, episode_length)
     usual = _USUAL_DISCOUNT if horizon is None else 1
     discount = jnp.asarray(usual if discount is None else discount, belief.endings.dtype)
     agent = _Continuing(seed, discount) if horizon is None else _Episodic(seed, discount, horizon)
@@ -132,7 +139,9 @@ class _Episodic(NamedTuple):
     horizon: int
 
     def first_memory(self, belief: Belief) -> Int[Array, "H S"]:
-        return jnp.zeros((self.horizon, belief.num_states), jnp.int32)
+        shape = self.horizon, belief.num_states
+        require_size("the plan for an episode", shape, "leave out episode_length")
+        return jnp.zeros(shape, jnp.int32)
 
     def replan(self, memory: Array, belief: Belief, step: Array) -> Array:
         return _induced(belief, _drawn_backup(belief, self.seed, step, self.discount), self.horizon)

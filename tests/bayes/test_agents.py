@@ -144,6 +144,12 @@ def test_a_prize_that_is_out_of_reach_in_the_time_allowed_is_given_up(agent):
     assert run.policy[0] == 1
 
 
+@each_agent
+def test_a_distant_time_limit_costs_no_learning(agent):
+    run = agent(KEY, env_of(problems.river_swim(), max_steps=10**9), 3000)
+    assert run.rewards.mean() > 0.3
+
+
 def test_the_policy_for_a_short_episode_is_not_short_sighted():
     model = mdp.MDP(np.eye(3)[[[2, 1], [2, 2], [2, 2]]], [[1, 0], [1.2, 1.2], [0, 0]], 1)
     assert bayes.psrl(KEY, env_of(model, max_steps=2), 3000).policy[0] == 1
@@ -179,6 +185,8 @@ def test_bad_input_is_refused():
     env, arms = env_of(problems.chain()), Arms(jnp.ones(3))
     with pytest.raises(ValueError, match="needs observations that are indices"):
         explore(KEY, envs.CartPole(), 10)
+    with pytest.raises(ValueError, match="leave out episode_length"):
+        bayes.psrl(KEY, env, 10, episode_length=10**9)
     with pytest.raises(ValueError, match="needs reward_range"):
         bayes.psrl(KEY, arms, 10)
     with pytest.raises(ValueError, match="2 states: the last is for endings"):
