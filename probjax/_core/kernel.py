@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from probjax._core import checks
+from probjax._core import checks, hardware
 from probjax._core.arguments import STANDARD, Argument, Static
 from probjax._core.arrays import is_traced, under_transformation
 from probjax._core.spoil import spoil_unless
@@ -108,7 +108,7 @@ def kernel(
             causes = [report for report in convergence if report.message.value]
             return spoil_unless(valid, result), status, causes, refusals
 
-        usual, tuned = jax.jit(compiled), jax.jit(compiled, compiler_options=cpu_options)
+        usual, with_options = jax.jit(compiled), jax.jit(compiled, compiler_options=cpu_options)
 
         @functools.wraps(body)
         def public(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -119,8 +119,10 @@ def kernel(
                 optional = defaults[name] is None
                 value = kind.infer(given) if optional and value is None else value
                 values.append(None if optional and value is None else kind.convert(name, value))
-            is_tuned = cpu_options and jax.default_backend() == "cpu" and not under_transformation()
-            result, status, causes, refusals = (tuned if is_tuned else usual)(values)
+            tuning = None if under_transformation() else hardware.certain_tuning()
+            run = with_options if cpu_options and tuning == hardware.CPU else usual
+            with hardware.assuming(tuning):
+                result, status, causes, refusals = run(values)
             status = None if is_traced(status) else np.asarray(status)
             if status is None or status == _INVALID:
                 with jax.ensure_compile_time_eval():
