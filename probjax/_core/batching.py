@@ -30,6 +30,22 @@ def any_in_batch(flag: Array) -> Array:
     return ~all_in_batch(~flag)
 
 
+def batch_size(inputs: Any) -> Array:
+    """The members of all the `vmap`s around that map over `inputs`: a constant to the compiler."""
+    flags = [x.ravel()[:1] == 0 for x in jax.tree.leaves(inputs)]
+    return _times_members(jnp.int32(1), jnp.concatenate(flags).any())
+
+
+@jax.custom_batching.custom_vmap
+def _times_members(number: Array, flag: Array) -> Array:
+    return number
+
+
+@_times_members.def_vmap
+def _(axis_size: int, in_batched: Any, number: Array, flag: Array) -> tuple[Array, bool]:
+    return _times_members(number * axis_size, flag.any()), False
+
+
 def select(flag: Array, chosen: T, otherwise: T) -> T:
     """`jnp.where` on pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)

@@ -7,7 +7,7 @@ each column is one variable.
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from probjax._numerics.linalg import correlation, diagonal, dot, smallest_variance, unless_zero
 
@@ -54,6 +54,33 @@ def split_root(
     floors = jnp.full(size, smallest_variance(root.dtype), root.dtype)
     _, rest, products, variances = orthogonalize(root, floors, hot=hot)
     return jnp.triu(products) * unless_zero(lax.rsqrt, variances)[:, None], rest
+
+
+def pivot_order(root: Float[Array, "J I"]) -> Int[Array, " I"]:
+    """The columns, each the longest once those before it are taken out.
+
+    In this order, a small change in the covariance's root is a small one in its triangular root.
+    """
+
+    def peel(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        rest, is_used = state
+        index = jnp.where(is_used, -1, (rest**2).sum(0)).argmax()
+        chosen = jnp.arange(len(is_used)) == index
+        pivot = jnp.where(chosen, rest, 0).sum(1, keepdims=True)
+        shares = (rest * pivot).sum(0) * unless_zero(jnp.reciprocal, (pivot**2).sum())
+        return (rest - pivot * shares, is_used | chosen), index
+
+    return lax.scan(peel, (root, jnp.zeros(root.shape[1], bool)), length=root.shape[1])[1]
+
+
+def split_in_order(
+    root: Float[Array, "J I"], order: Int[Array, " P"]
+) -> tuple[Float[Array, "P I"], Float[Array, "J I-P"]]:
+    """`split_root`, with the first P columns taken out in the given order."""
+    columns = jnp.concatenate([order, jnp.arange(len(order), root.shape[1])])
+    rows, rest = split_root(root[:, columns], len(order))
+    places = (columns == jnp.arange(len(columns))[:, None]).argmax(1)
+    return rows[:, places], rest
 
 
 def orthogonalize(

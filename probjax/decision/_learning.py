@@ -191,7 +191,8 @@ def _refuse_impossible(
     total: Array, world: World, observations: Array, actions: Array, weights: Array
 ) -> None:
     def is_impossible(episode: tuple[Array, Array]) -> Array:
-        return filter_wide(as_chain(lax.stop_gradient(world), *episode)).terms == -jnp.inf
+        chain = as_chain(lax.stop_gradient(world), *episode)
+        return filter_wide(chain, frozenset({"terms"}))[0].terms == -jnp.inf
 
     def locate() -> Array:
         faults = lax.map(is_impossible, (observations, actions)) & (weights > 0)[:, None]

@@ -26,7 +26,7 @@ _PROBS = frozenset({"probs"})
 
 
 @kernel(**SERIES)
-def log_likelihood(model: HMM, observations: Array) -> Float[Array, ""]:
+def log_likelihood(model: HMM, observations: Array, *, method: str = "auto") -> Float[Array, ""]:
     """log p(y[0], ..., y[T-1]), which is -inf for a sequence that the model cannot give.
 
     >>> from probjax.hmm import Categorical
@@ -34,23 +34,26 @@ def log_likelihood(model: HMM, observations: Array) -> Float[Array, ""]:
     >>> log_likelihood(coin, [0, 0]).item(), log_likelihood(coin, [0, 1]).item()
     (0.0, -inf)
     """
-    return chain.likelihood(as_chain(model, observations), None)
+    return chain.likelihood(as_chain(model, observations, method), None)
 
 
 @kernel(**SERIES)
-def filter(model: HMM, observations: Array) -> Beliefs:
+def filter(model: HMM, observations: Array, *, method: str = "auto") -> Beliefs:
     """p(z[t] | y[0], ..., y[t]) for every t, and the log-likelihood.
+
+    `method` is "sequential", "parallel" in time, or "auto", which lets the platform and the shapes
+    choose.
 
     >>> from probjax.hmm import Categorical
     >>> coin = HMM([0.5, 0.5], [[1, 0], [0, 1]], Categorical([[1, 0], [0.5, 0.5]]))
     >>> filter(coin, [-1, 1]).probs.tolist()
     [[0.5, 0.5], [0.0, 1.0]]
     """
-    return _beliefs(chain.run_filter, as_chain(model, observations))
+    return _beliefs(chain.run_filter, as_chain(model, observations, method))
 
 
 @kernel(**SERIES)
-def smooth(model: HMM, observations: Array) -> Beliefs:
+def smooth(model: HMM, observations: Array, *, method: str = "auto") -> Beliefs:
     """p(z[t] | y[0], ..., y[T-1]) for every t, and the log-likelihood.
 
     >>> from probjax.hmm import Categorical
@@ -58,11 +61,11 @@ def smooth(model: HMM, observations: Array) -> Beliefs:
     >>> smooth(coin, [-1, 1]).probs.tolist()
     [[0.0, 1.0], [0.0, 1.0]]
     """
-    return _beliefs(chain.run_smoother, as_chain(model, observations))
+    return _beliefs(chain.run_smoother, as_chain(model, observations, method))
 
 
 @kernel(**SERIES)
-def viterbi(model: HMM, observations: Array) -> Int[Array, " T"]:
+def viterbi(model: HMM, observations: Array, *, method: str = "auto") -> Int[Array, " T"]:
     """The most likely sequence of states; all -1 if the observations are impossible.
 
     >>> from probjax.hmm import Poisson
@@ -70,7 +73,7 @@ def viterbi(model: HMM, observations: Array) -> Int[Array, " T"]:
     >>> viterbi(model, [0, 1, 8, 3, 11]).tolist()
     [0, 0, 1, 1, 1]
     """
-    return chain.best_path(as_chain(model, observations))
+    return chain.best_path(as_chain(model, observations, method))
 
 
 @kernel(model=MODEL, belief=BELIEF, observation=OBSERVATION)

@@ -9,11 +9,12 @@ from jax import Array
 from jaxtyping import Float
 
 from probjax._core import checks
-from probjax._core.arguments import Argument, Arguments, instance_of
+from probjax._core.arguments import Argument, Arguments, Static, instance_of
 from probjax._core.arrays import as_array, as_data, as_floats, is_small
 from probjax._core.pytree import Model, Pytree
 from probjax._core.sequences import BATCH, as_batch
 from probjax._numerics.chain import Chain
+from probjax._numerics.methods import METHOD
 from probjax.hmm._emission import Emission
 
 
@@ -50,8 +51,9 @@ def over_steps(model: HMM, num_steps: int, *, last_move: bool = False) -> Array:
     return checks.over_steps("model.transition", model.transition, num_steps, spare)
 
 
-def as_chain(model: HMM, rows: Array) -> Chain:
-    return Chain(model.initial, over_steps(model, len(rows)), model.emission.source(), rows)
+def as_chain(model: HMM, rows: Array, method: str) -> Chain:
+    transition, source = over_steps(model, len(rows)), model.emission.source()
+    return Chain(model.initial, transition, source, rows, method=Static(method))
 
 
 def _check_model(name: str, model: HMM, _: Arguments) -> HMM:
@@ -117,5 +119,5 @@ OBSERVATION = Argument(_convert_observations, lambda name, x, rest: _rows(name, 
 BELIEF = Argument(
     lambda name, x: x.probs[-1] if isinstance(x, Beliefs) else as_floats(name, x), _check_belief
 )
-SERIES = {"model": MODEL, "observations": OBSERVATIONS}
+SERIES = {"model": MODEL, "observations": OBSERVATIONS, "method": METHOD}
 SEQUENCES = BATCH | {"observations": OBSERVATIONS._replace(check=_check_sequences)}

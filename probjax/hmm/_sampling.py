@@ -26,7 +26,9 @@ def sample(key: PRNGKeyArray, model: HMM, num_steps: int) -> tuple[Int[Array, " 
 
 
 @kernel(**SERIES)
-def sample_posterior(key: PRNGKeyArray, model: HMM, observations: Array) -> Int[Array, " T"]:
+def sample_posterior(
+    key: PRNGKeyArray, model: HMM, observations: Array, *, method: str = "auto"
+) -> Int[Array, " T"]:
     """Draw a whole sequence of states given the observations; all -1 if those are impossible.
 
     >>> from probjax.hmm import Categorical
@@ -34,4 +36,4 @@ def sample_posterior(key: PRNGKeyArray, model: HMM, observations: Array) -> Int[
     >>> sample_posterior(jax.random.key(0), flip, [-1, 0, -1]).tolist()
     [1, 0, 1]
     """
-    return chain.random_path(key, as_chain(model, observations))
+    return chain.random_path(key, as_chain(model, observations, method))

@@ -11,8 +11,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from probjax._numerics.linalg import gram, matmul, matvec, sandwich, symmetrize
+from probjax._numerics.parallel import linear_scan
 from probjax._numerics.scan import split_varying
 from probjax.lds._recursion import Steps, restart_if
+from probjax.lds._series import Series
+from probjax.lds._step import closed_loop
 
 
 class Adjoint(NamedTuple):
@@ -92,9 +95,26 @@ def adjoints(
         own = (
             sandwich(H.mT, at.precisions) if at.whiteners is None else gram(matmul(at.whiteners, H))
         )
-        terms = F - matmul(matmul(F, at.gains), H), own
+        terms = closed_loop(F, at.gains, H), own
         curvature, curvatures = recur(curvature_step, later.curvature, terms, (2, 2))
     return Adjoint(slope, curvature), Adjoint(slopes, curvatures)
+
+
+def all_adjoints(series: Series, steps: Steps, lanes: int) -> tuple[Adjoint, Adjoint]:
+    """`adjoints` of a whole series, with no shortcut, which JAX can differentiate."""
+    F, H = series.transition, series.emission
+    matrices = series.uncut(closed_loop(F, steps.gains, H)).mT
+
+    def run(step: Any, start: Array, xs: Any) -> tuple[Array, Array]:
+        def keeping(carry: Array, inputs: Any) -> tuple[Array, Any]:
+            carry, output = step(carry, inputs)
+            return carry, (carry, output)
+
+        carries, outputs = linear_scan(keeping, start, xs, matrices, lanes, reverse=True)
+        return carries[0], outputs
+
+    last = Adjoint(jnp.zeros_like(series.mean), jnp.zeros_like(series.cov))
+    return adjoints(run, last, Stretch(F, H, steps, series.cuts))
 
 
 def hindsight(following: Adjoint, stretch: Stretch) -> dict[str, Array]:

@@ -26,7 +26,7 @@ from probjax.lds._results import Hindsight, Request, store, weighted_sums
 from probjax.lds._series import Series
 
 # The adjoint form stands if it magnifies rounding errors by at most this much.
-_MAX_GROWTH = 2000
+MAX_GROWTH = 2000
 CAN_CANCEL = frozenset({"means", "covs", "move_couplings", "sensor_couplings"})
 
 
@@ -63,12 +63,12 @@ def backward(series: Series, filtered: Pass, request: Request, weights: Array | 
             adjoint, following = adjoints(scan_back, later.adjoint, stretch, steady=steady)
             fields = hindsight(following, stretch)
             wanted = {name: fields[name] for name in request.each | request.summed}
-            growth, sharpness = _growth(later.sharpness, stretch, following, wanted, count)
+            growth, sharpness = growth_of(later.sharpness, stretch, following, wanted, count)
             if not steady and blocks.number > 1:
                 # An earlier block takes over from this one's adjoint, so that must be sound too.
-                earlier, _ = _growth(sharpness, before, adjoint, hindsight(adjoint, before), 1)
+                earlier, _ = growth_of(sharpness, before, adjoint, hindsight(adjoint, before), 1)
                 growth = jnp.where(index > 0, jnp.maximum(growth, earlier), growth)
-            lossy = any_in_batch(growth > _MAX_GROWTH) if can_cancel else jnp.array(False)
+            lossy = any_in_batch(growth > MAX_GROWTH) if can_cancel else jnp.array(False)
             settled = reused
             if not steady:
                 settled &= _has_settled(recent(following.curvature, jnp.int32(0))[0])
@@ -123,7 +123,7 @@ def _has_settled(curvatures: Array) -> Array:
     return (jnp.abs(curvatures - curvatures[0]) <= slack).all()
 
 
-def _growth(
+def growth_of(
     sharpness: Array,
     stretch: Stretch,
     following: Adjoint,

@@ -38,7 +38,8 @@ def run_batchable(
             return jax.vmap(lambda s, w: run(s, w, True), axes)(*arguments)
 
         # Series without gaps have the same covariances, so they share one recursion for them.
-        if any(batched[0]._replace(mean=False, remainder=False, readings=False, drifts=False)):
+        own = batched[0]._replace(mean=False, remainder=False, readings=False, drifts=False)
+        if any(jax.tree.leaves(own)):
             result = apart()
         else:
             result = lax.cond(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from probjax._core.arguments import Static
 from probjax._core.kernel import full_precision
 from probjax._numerics.linalg import diagonal, inner, sandwich
 from probjax.lds._results import Hindsight, Request
@@ -41,7 +42,7 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
     moving = {
         name: tangent
         for name, tangent in tangents[0]._asdict().items()
-        if tangent is not None and not isinstance(tangent, SymbolicZero)
+        if tangent is not None and not isinstance(tangent, SymbolicZero | Static)
     }
     each, summed = {_SHIFTS[name] for name in moving.keys() & _SHIFTS}, set()
     for name in moving.keys() & _GRADIENTS:

@@ -9,6 +9,7 @@ from probjax._core.arguments import count
 from probjax._core.kernel import kernel
 from probjax._numerics.fixed_point import known_value
 from probjax._numerics.linalg import diagonal, gram, matmul, symmetrize
+from probjax._numerics.methods import METHOD
 from probjax._numerics.roots import psd_root, triangular_root
 from probjax.lds import _model
 from probjax.lds._gradient import likelihood
@@ -21,24 +22,33 @@ from probjax.lds._tangents import run_filter
 from probjax.lds._vague import filtered_beliefs
 
 
-@kernel(**_model.SERIES)
+@kernel(**_model.SERIES, method=METHOD)
 def filter(
-    model: LDS, observations: Float[Array, "T m"], controls: Float[Array, "T k"] | None = None
+    model: LDS,
+    observations: Float[Array, "T m"],
+    controls: Float[Array, "T k"] | None = None,
+    *,
+    method: str = "auto",
 ) -> Filtered:
     """The Kalman filter: p(s[t] | y[0], ..., y[t]) for every t, and the log-likelihood.
 
-    NaN marks a missing coordinate. Control t moves state t to t + 1.
+    NaN marks a missing coordinate. Control t moves state t to t + 1. `method` is "sequential",
+    "parallel" in time, or "auto", which lets the platform and the shapes choose.
 
     >>> track = filter(LDS(0, 1, 1, 0, 1, 1), [2, float("nan"), 4])
     >>> track.means[:, 0].round(3).tolist()
     [1.0, 1.0, 2.0]
     """
-    return _filter(as_series(model, observations, controls))
+    return _filter(as_series(model, observations, controls, method=method))
 
 
-@kernel(**_model.SERIES)
+@kernel(**_model.SERIES, method=METHOD)
 def smooth(
-    model: LDS, observations: Float[Array, "T m"], controls: Float[Array, "T k"] | None = None
+    model: LDS,
+    observations: Float[Array, "T m"],
+    controls: Float[Array, "T k"] | None = None,
+    *,
+    method: str = "auto",
 ) -> Smoothed:
     """The Kalman smoother: p(s[t] | y[0], ..., y[T-1]) for every t, and the log-likelihood.
 
@@ -46,22 +56,26 @@ def smooth(
     >>> track.means[:, 0].round(3).tolist()
     [2.0, 2.0, 2.0]
     """
-    series = as_series(model, observations, controls)
+    series = as_series(model, observations, controls, method=method)
     result, total = run_smoother(series, Request(frozenset({"means", "covs"})))
     total = likelihood(series, lax.stop_gradient(total))
     return Smoothed(result.each["means"], result.each["covs"], total)
 
 
-@kernel(**_model.SERIES)
+@kernel(**_model.SERIES, method=METHOD)
 def log_likelihood(
-    model: LDS, observations: Float[Array, "T m"], controls: Float[Array, "T k"] | None = None
+    model: LDS,
+    observations: Float[Array, "T m"],
+    controls: Float[Array, "T k"] | None = None,
+    *,
+    method: str = "auto",
 ) -> Float[Array, ""]:
     """log p(y[0], ..., y[T-1]), as in `filter`, without storing the beliefs.
 
     >>> round(log_likelihood(LDS(0, 0.5, 1, 0, 1, 0.5), [0]).item(), 4)
     -0.9189
     """
-    return likelihood(as_series(model, observations, controls), None)
+    return likelihood(as_series(model, observations, controls, method=method), None)
 
 
 @kernel(model=_model.MODEL)

@@ -188,6 +188,12 @@ def _track_mean(
     mean: Mean, prior: Mean, model: Matrices, gains: Gain, data: Any, count: Array
 ) -> tuple[tuple[Mean, Mean], tuple[Array, Array]]:
     """The next predicted and last filtered mean, and the block's means and unmixed innovations."""
+    step, xs = mean_step(prior, model, gains, data)
+    return scan_some(step, (mean, mean), xs, count)
+
+
+def mean_step(prior: Mean, model: Matrices, gains: Gain, data: Any) -> tuple[Callable, Any]:
+    """The step that `_track_mean` scans, and its inputs."""
     matrices = model.sensors.matrix, gains.unmix, gains.responses, model.transition
     varying, merge = split_varying(matrices, (2, 2, 2, 2))
 
@@ -199,7 +205,7 @@ def _track_mean(
         predicted = restart_if(cut, prior, propagate_mean(filtered, transition, drift))
         return (predicted, filtered), (filtered.value, parts)
 
-    return scan_some(step, (mean, mean), (varying, data), count)
+    return step, (varying, data)
 
 
 def log_densities(

@@ -30,6 +30,18 @@ class Hindsight(NamedTuple):
     growth: Array
 
 
+def requested(
+    request: Request, fields: dict[str, Array], weights: Any
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """`each` and `summed`, from the fields of a whole series."""
+
+    def total(matrices: Array) -> Array:
+        # A product over a long series would add up its terms in order, and lose digits.
+        return (weights[:, :, None, None] * matrices[:, None]).sum(0)
+
+    return {k: fields[k] for k in request.each}, {k: total(fields[k]) for k in request.summed}
+
+
 def weighted_sums(
     fields: dict[str, Array], request: Request, weights: Any, count: Array
 ) -> dict[str, Array]:

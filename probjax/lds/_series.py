@@ -6,7 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from probjax._core.arguments import Static
 from probjax._numerics.linalg import matvec
+from probjax._numerics.methods import AUTO, Job
 from probjax._numerics.roots import psd_root
 from probjax.lds._model import LDS, Belief, over_steps
 
@@ -19,6 +21,7 @@ class Series(NamedTuple):
         readings: the observations less the emission offset, NaN where missing.
         drifts: what controls and offsets add to the next state, if anything.
         cuts: the steps after which a new, independent series starts from the prior, if any.
+        method: whether to run in parallel in time.
     """
 
     mean: Float[Array, " n"]
@@ -32,10 +35,23 @@ class Series(NamedTuple):
     readings: Float[Array, "T m"]
     drifts: Float[Array, "T n"] | None
     cuts: Bool[Array, " T"] | None = None
+    method: Static = AUTO
+
+    @property
+    def job(self) -> Job:
+        return Job(self.method, len(self.readings), max(self.emission.shape[-2:]))
+
+    def uncut(self, matrices: Float[Array, "T n n"]) -> Float[Array, "T n n"]:
+        """Each step's matrix, or zero where nothing is passed on."""
+        return matrices if self.cuts is None else jnp.where(self.cuts[:, None, None], 0, matrices)
 
 
 def as_series(
-    model: LDS, observations: Array, controls: Array | None, start: Belief | None = None
+    model: LDS,
+    observations: Array,
+    controls: Array | None,
+    start: Belief | None = None,
+    method: str = "auto",
 ) -> Series:
     model, start = over_steps(model, len(observations)), start or prior(model)
     pushes = drifts(model, controls)
@@ -50,6 +66,7 @@ def as_series(
         model.emission_cov,
         observations if model.emission_offset is None else observations - model.emission_offset,
         None if pushes is None else jnp.broadcast_to(pushes, (len(observations), len(start.mean))),
+        method=Static(method),
     )
 
 

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from probjax._core.kernel import full_precision
-from probjax._numerics.scan import scan
-from probjax.lds._adjoint import Adjoint, Stretch, adjoints, hindsight
+from probjax._numerics.methods import derive_by_method, run_by_method
+from probjax.lds._adjoint import Stretch, all_adjoints, hindsight
 from probjax.lds._backward import CAN_CANCEL, backward
 from probjax.lds._batching import run_batchable
+from probjax.lds._parallel_smoother import smooth_in_parallel
 from probjax.lds._recursion import DIFFERENTIABLE, FOR_SMOOTHING, Steps, forward
-from probjax.lds._results import Hindsight, Request
+from probjax.lds._results import Hindsight, Request, requested
 from probjax.lds._series import Series
 from probjax.lds._tangents import run_filter
 from probjax.lds._vague import filter_by_roots, smooth_by_roots, tangents_of
@@ -34,7 +35,11 @@ def run_smoother(
         terms = {"terms": filtered.steps.terms} if "terms" in request.each else {}
         return result._replace(each=result.each | terms), filtered.log_likelihood
 
-    return run_batchable(run, series, weights)
+    def in_parallel(series: Series, weights: Array | None, lanes: int) -> tuple[Any, Array]:
+        return smooth_in_parallel(series, request, weights, lanes)
+
+    in_order = functools.partial(run_batchable, run)
+    return run_by_method(series.job, in_parallel, in_order, series, weights)
 
 
 @run_smoother.defjvp
@@ -58,19 +63,10 @@ def _plainly(
     request: Request, series: Series, weights: Array | None, steps: Steps, known: dict[str, Array]
 ) -> tuple[Hindsight, Array]:
     """The backward pass with no shortcut, which JAX can differentiate. Some fields are `known`."""
+    first, following = derive_by_method(
+        series.job, lambda lanes: (all_adjoints(series, steps, lanes), jnp.array(True)), series
+    )
     stretch = Stretch(series.transition, series.emission, steps, series.cuts)
-
-    def run(step: Any, start: Array, xs: Any) -> tuple[Array, Array]:
-        def keeping(carry: Array, inputs: Any) -> tuple[Array, Any]:
-            carry, output = step(carry, inputs)
-            return carry, (carry, output)
-
-        carries, outputs = scan(keeping, start, xs, reverse=True)
-        return carries[0], outputs
-
-    last = Adjoint(jnp.zeros_like(series.mean), jnp.zeros_like(series.cov))
-    first, following = adjoints(run, last, stretch)
     fields = hindsight(following, stretch) | known | {"terms": steps.terms}
-    each = {name: fields[name] for name in request.each}
-    summed = {name: jnp.einsum("tw,tij->wij", weights, fields[name]) for name in request.summed}
-    return Hindsight(each, summed, *first, jnp.zeros_like(series.mean[0])), steps.terms.sum()
+    result = Hindsight(*requested(request, fields, weights), *first, jnp.zeros_like(series.mean[0]))
+    return result, steps.terms.sum()

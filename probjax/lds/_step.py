@@ -27,6 +27,11 @@ def propagate(
     return triangular_root(jnp.vstack([matmul(root, transition.T), noise_root]), hot=True)
 
 
+def closed_loop(transition: Array, gain: Array, emission: Array) -> Float[Array, "*T n n"]:
+    """What a step does to an error in its prediction."""
+    return transition - matmul(matmul(transition, gain), emission)
+
+
 def condition_mean(mean: Mean, responses: Float[Array, "n m"], parts: Float[Array, " m"]) -> Mean:
     return Mean(*add_small(mean.value, mean.remainder + matvec(responses, parts)))
 

@@ -15,7 +15,7 @@ from jax import Array
 from jaxtyping import Float
 
 from probjax._numerics.linalg import gram, matmul, matvec
-from probjax._numerics.roots import psd_root, split_root, triangular_root
+from probjax._numerics.roots import psd_root, split_in_order, split_root, triangular_root
 from probjax._numerics.sensing import Gain, condition
 from probjax.lds._adjoint import Spreads, sensor_coupling
 from probjax.lds._recursion import Matrices, restart_if
@@ -69,15 +69,21 @@ def prediction(mean: Array, root: Array, model: Matrices, drift: Array | None) -
 
 
 def link_step(
-    state: Prediction, prior: Prediction, model: Matrices, mean: Array | None, data: Any
+    state: Prediction,
+    prior: Prediction,
+    model: Matrices,
+    mean: Array | None,
+    data: Any,
+    order: Array | None = None,
 ) -> tuple[Prediction, Link]:
-    """The filtered `mean`, if it is at hand, is more accurate than the one found here."""
+    """The filtered `mean`, if it is at hand, is more accurate than the one found here.
+    `order` is that of the filtered root's pivots."""
     reading, drift, cut = data
     n, seen = len(state.mean), ~jnp.isnan(reading)
     joint = jnp.hstack([state.root, jnp.eye(len(state.root), n, dtype=state.root.dtype)])
     sensors = model.sensors._replace(matrix=jnp.pad(model.sensors.matrix, ((0, 0), (0, n))))
     joint, gain = condition(joint, sensors, seen, hot=False)
-    rows, leftover = split_root(joint, n)
+    rows, leftover = split_root(joint, n) if order is None else split_in_order(joint, order)
     innovation = jnp.where(seen, reading, 0) - matvec(model.sensors.matrix, state.mean)
     parts = matvec(gain.unmix, innovation)
     changes = matvec(gain.responses, parts)

@@ -1,4 +1,5 @@
-"""Filtering and smoothing a chain: the scaled pass where it is sound, and else the wide one."""
+"""Filtering and smoothing a chain: the scaled pass where it is sound, and else the wide one, which
+is also the one that runs in parallel in time."""
 
 import functools
 from collections.abc import Callable
@@ -14,21 +15,20 @@ from probjax._numerics.chain.batching import run_batchable
 from probjax._numerics.chain.problem import Chain, Posterior
 from probjax._numerics.chain.scaled import filter_scaled, smooth_scaled
 from probjax._numerics.chain.wide import filter_wide, smooth_wide
+from probjax._numerics.methods import derive_by_method, run_by_method
 
-Pass = Callable[[Chain, frozenset[str]], Posterior]
+Pass = Callable[..., tuple[Posterior, Array]]
 
 _PER_STEP = {"probs", "log_probs", "terms"}
 
 
-def _either(scaled: Callable[[Chain, frozenset[str]], tuple[Posterior, Array]], wide: Pass) -> Pass:
+def _either(scaled: Pass, wide: Pass) -> Callable[[Chain, frozenset[str]], Posterior]:
     @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
     @full_precision
     def run(chain: Chain, wanted: frozenset[str]) -> Posterior:
         def alone(chain: Chain) -> Posterior:
             result, is_sound = scaled(chain, wanted)
-            return update_if(
-                ~is_sound, lambda: wide(chain, wanted).only(wanted), result.only(wanted)
-            )
+            return update_if(~is_sound, lambda: wide(chain, wanted)[0], result.only(wanted))
 
         def joined(chain: Chain, number: int) -> tuple[Posterior, Array]:
             result, is_sound = scaled(chain, wanted | {"terms"})
@@ -36,18 +36,21 @@ def _either(scaled: Callable[[Chain, frozenset[str]], tuple[Posterior, Array]], 
             result = jax.tree.map(lambda x: x.reshape(number, -1, *x.shape[1:]), result)
             return result._replace(log_likelihood=result.log_likelihood.sum(1)), is_sound
 
-        return run_batchable(alone, joined, chain) if wanted <= _PER_STEP else alone(chain)
+        in_order = functools.partial(run_batchable, alone, joined) if wanted <= _PER_STEP else alone
+        return run_by_method(chain.job, lambda own, n: wide(own, wanted, n), in_order, chain)
 
     @run.defjvp
     @full_precision
     def _(wanted: frozenset[str], primals: Any, tangents: Any) -> tuple[Posterior, Posterior]:
-        _, d_result = jax.jvp(lambda chain: wide(chain, wanted).only(wanted), primals, tangents)
-        return run(*primals, wanted), d_result
+        def plainly(chain: Chain) -> Posterior:
+            return derive_by_method(chain.job, functools.partial(wide, chain, wanted), chain)
+
+        return run(*primals, wanted), jax.jvp(plainly, primals, tangents)[1]
 
     return run
 
 
-run_filter = _either(filter_scaled, lambda chain, _: filter_wide(chain))
+run_filter = _either(filter_scaled, filter_wide)
 run_smoother = _either(smooth_scaled, smooth_wide)
 
 

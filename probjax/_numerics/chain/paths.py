@@ -24,9 +24,11 @@ from probjax._numerics.chain.lanes import (
     sweep,
     walk,
 )
+from probjax._numerics.chain.parallel_paths import trace_back_in_parallel, viterbi_in_parallel
 from probjax._numerics.chain.problem import Chain, Evidence
 from probjax._numerics.drawing import pick, thresholds
 from probjax._numerics.linalg import fold, larger
+from probjax._numerics.methods import run_by_method
 from probjax._numerics.scan import scan
 
 _FEW_STATES = 16
@@ -42,7 +44,8 @@ def best_path(chain: Chain) -> Int[Array, " T"]:
         path, is_sound = _viterbi(chain, _lanes(chain))
         return path.reshape(number, -1), is_sound & (path[0] >= 0)
 
-    return run_batchable(alone, joined, lax.stop_gradient(chain))
+    in_order = functools.partial(run_batchable, alone, joined)
+    return run_by_method(chain.job, viterbi_in_parallel, in_order, lax.stop_gradient(chain))
 
 
 def random_path(key: PRNGKeyArray, chain: Chain) -> Int[Array, " T"]:
@@ -52,10 +55,16 @@ def random_path(key: PRNGKeyArray, chain: Chain) -> Int[Array, " T"]:
     # With Gumbel noise, the best predecessor is a draw from the possible ones.
     scores = logs + jax.random.gumbel(key, logs.shape, logs.dtype)
 
-    def run(lanes: Lanes) -> tuple[Array, Array]:
-        return _trace_back(chain, lanes, lanes.inputs(chain), lanes.spread(scores))
+    def in_order(chain: Chain, scores: Array) -> Array:
+        def run(lanes: Lanes) -> tuple[Array, Array]:
+            return _trace_back(chain, lanes, lanes.inputs(chain), lanes.spread(scores))
 
-    return _in_lanes_if_they_join(run, chain)
+        return _in_lanes_if_they_join(run, chain)
+
+    def in_parallel(chain: Chain, scores: Array, lanes: int) -> tuple[Array, Array]:
+        return trace_back_in_parallel(chain, scores, lanes), jnp.array(True)
+
+    return run_by_method(chain.job, in_parallel, in_order, chain, scores)
 
 
 def random_paths(

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from probjax._core.arguments import Static
 from probjax._numerics.linalg import fold, larger
+from probjax._numerics.methods import AUTO, Job
 from probjax._numerics.scan import entry, split_varying, sum_chunks
 
 # A scatter adds up in order, so a longer chunk would lose digits.
@@ -51,6 +53,7 @@ class Chain(NamedTuple):
         cuts: the steps after which a new sequence starts, the last one included.
         level: what to take from each step's log density, so that the total keeps its digits.
         choices: each step's matrix, if `transition` is a table of them and not a timeline.
+        method: whether to run in parallel in time.
     """
 
     initial: Float[Array, " K"]
@@ -61,6 +64,11 @@ class Chain(NamedTuple):
     cuts: Bool[Array, " T"] | None = None
     level: Float[Array, ""] | None = None
     choices: Int[Array, " T"] | None = None
+    method: Static = AUTO
+
+    @property
+    def job(self) -> Job:
+        return Job(self.method, len(self.rows), len(self.initial))
 
     @property
     def has_matrix_per_step(self) -> bool:

@@ -1,5 +1,5 @@
 """The forward-backward pass in numbers that cannot underflow. JAX can differentiate it to any
-order, but it takes K² exponentials a step."""
+order, but it takes K² exponentials a step, or K³ in parallel in time."""
 
 from typing import Any, NamedTuple
 
@@ -9,11 +9,13 @@ from jax import Array, lax
 
 from probjax._core.batching import select
 from probjax._numerics.chain.problem import Chain, Evidence, Posterior
+from probjax._numerics.parallel import Operators, before_each, parallel_scan
 from probjax._numerics.scan import scan, sum_chunks
 
 # Caps the derivative in a zero, which grows exponentially, so that its square is finite too.
 _MAX_LOG_RATIO = 30
 _CHUNK_ENTRIES = 2**16
+_SLACK_NATS = 0.01
 
 
 class _Wide(NamedTuple):
@@ -34,18 +36,19 @@ def update(belief: Array, evidence: Evidence) -> Array:
     return jnp.where(term == -jnp.inf, jnp.nan, _narrow(filtered))
 
 
-def filter_wide(chain: Chain) -> Posterior:
-    _, filtered, terms = _forward(chain, _evidence(chain))
+def filter_wide(chain: Chain, wanted: frozenset[str], lanes: int = 0) -> tuple[Posterior, Array]:
+    """The results, in parallel in time if there are `lanes`, and whether they are sound."""
+    (_, filtered, terms), joined = _messages(chain, _evidence(chain), lanes)
     probs = jnp.where(terms[:, None] == -jnp.inf, jnp.nan, _narrow(filtered))
     log_probs = jnp.log(lax.stop_gradient(filtered.mantissa)) + filtered.exponent
     terms = _weighted(chain, terms)
-    return Posterior(terms.sum(), probs, log_probs, terms=terms)
+    return Posterior(terms.sum(), probs, log_probs, terms=terms).only(wanted), joined
 
 
-def smooth_wide(chain: Chain, wanted: frozenset[str]) -> Posterior:
+def smooth_wide(chain: Chain, wanted: frozenset[str], lanes: int = 0) -> tuple[Posterior, Array]:
     evidence, (weights, cuts) = _evidence(chain), chain.timeline()
-    predicted, filtered, terms = _forward(chain, evidence)
-    futures, laters = _backward(chain, evidence)
+    (predicted, filtered, terms), joined = _messages(chain, evidence, lanes)
+    (futures, laters, _), joined_back = _messages(chain, evidence, lanes, back=True)
     terms = _weighted(chain, terms)
     total = terms.sum()
     weights = jnp.where(total == -jnp.inf, jnp.nan, weights)
@@ -65,7 +68,7 @@ def smooth_wide(chain: Chain, wanted: frozenset[str]) -> Posterior:
         "factor_slopes": lambda: slopes(_times(predicted, futures), jnp.asarray(evidence.factors)),
         "terms": lambda: terms,
     }
-    return Posterior(total, **{name: fields[name]() for name in wanted})
+    return Posterior(total, **{name: fields[name]() for name in wanted}), joined & joined_back
 
 
 def _evidence(chain: Chain) -> Evidence:
@@ -78,34 +81,61 @@ def _weighted(chain: Chain, terms: Array) -> Array:
     return chain.timeline()[0] * (terms if chain.level is None else terms - chain.level)
 
 
-def _forward(chain: Chain, evidence: Evidence) -> tuple[_Wide, _Wide, Array]:
-    """Each step's prediction, filtered belief and log density."""
-    initial = _widen(chain.initial)
-    varying, merge = chain.matrices()
+def _messages(
+    chain: Chain, evidence: Evidence, lanes: int, *, back: bool = False
+) -> tuple[tuple[_Wide, _Wide, Array], Array]:
+    """Each step's message before and after its evidence, and its log density; and whether the
+    lanes, if any, joined up.
+
+    Forward, the messages are the predicted and the filtered belief. Going `back` they are, up to
+    scale, each state's likelihood of the later steps, and of its own as well.
+    """
+    (varying, merge), restarts = chain.matrices(), chain.timeline()[1]
+    start = _widen(jnp.ones_like(chain.initial) if back else chain.initial)
+    if not back:
+        varying = [jnp.roll(x, 1, 0) for x in varying]
+        restarts = before_each(jnp.array(True), restarts)
+
+    def incoming(transition: list[Array]) -> _Wide:
+        return _widen(merge(transition).T if back else merge(transition))
 
     @jax.checkpoint
-    def step(predicted: _Wide, inputs: Any) -> tuple[_Wide, Any]:
-        transition, evidence, cut = inputs
-        filtered, term = _update(predicted, evidence)
-        following = _predict(filtered, _widen(merge(transition)))
-        return select(cut, initial, following), (predicted, filtered, term)
+    def step(message: _Wide, inputs: Any) -> tuple[_Wide, Any]:
+        transition, evidence, restart = inputs
+        before = select(restart, start, _predict(message, incoming(transition)))
+        after, term = _update(before, evidence)
+        return after, (before, after, term)
 
-    return scan(step, initial, (varying, evidence, chain.timeline()[1]))
+    def of(inputs: Any) -> _Wide:
+        transition, evidence, restart = inputs
+        likelihoods, _ = _update(_widen(jnp.ones_like(chain.initial)), evidence)
+        return _times(select(restart, start, incoming(transition)), likelihoods)
+
+    xs = varying, evidence, restarts
+    if not lanes:
+        return scan(step, start, xs, reverse=back), jnp.array(True)
+    operators = Operators(of, _then, lambda *pair: _normalized(_predict(*pair))[0], _agree)
+    return parallel_scan(step, start, xs, operators, lanes, reverse=back)
 
 
-def _backward(chain: Chain, evidence: Evidence) -> tuple[_Wide, _Wide]:
-    """Up to scale, each state's likelihood of the later steps, and of its own as well."""
-    ones = _widen(jnp.ones_like(chain.initial))
-    varying, merge = chain.matrices()
+def _then(first: _Wide, second: _Wide) -> _Wide:
+    """The product of two matrices, up to scale."""
+    product = jax.vmap(_predict, (0, None))(first, second)
+    top = _largest(product.exponent.ravel(), product.mantissa.ravel() > 0)
+    return product._replace(exponent=product.exponent - top)
 
-    @jax.checkpoint
-    def step(later: _Wide, inputs: Any) -> tuple[_Wide, Any]:
-        transition, evidence, cut = inputs
-        future = select(cut, ones, _predict(later, _widen(merge(transition).T)))
-        later, _ = _update(future, evidence)
-        return later, (future, later)
 
-    return scan(step, ones, (varying, evidence, chain.timeline()[1]), reverse=True)
+def _agree(a: _Wide, b: _Wide) -> Array:
+    return logs_agree(*(jnp.log(x.mantissa) + x.exponent for x in (a, b)))
+
+
+def logs_agree(a: Array, b: Array) -> Array:
+    """Whether two messages are the same but for scale, or both impossible.
+
+    A composed one goes wrong only if a whole part outgrows the type, and then by whole nats.
+    """
+    a, b = a - a.max(), b - b.max()
+    return jnp.isclose(a, b, jnp.finfo(a.dtype).eps ** 0.5, _SLACK_NATS, equal_nan=True).all()
 
 
 def _transition_slope(chain: Chain, filtered: _Wide, laters: _Wide, weights: Array) -> Array:

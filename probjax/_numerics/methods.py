@@ -1,0 +1,114 @@
+"""The choice between a sequential pass over a series and one that is parallel in time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from probjax._core.arguments import Static, one_of
+from probjax._core.batching import all_in_batch, batch_size
+from probjax._core.hardware import Tuning, possible_tunings, tuned
+from probjax._core.kernel import full_precision
+
+T = TypeVar("T")
+
+METHOD = one_of("auto", "sequential", "parallel")
+AUTO = Static("auto")
+_ANY_NUMBER = 2**31 - 1
+
+
+class Job(NamedTuple):
+    """What decides the path: the user's `method`, and the sizes of `members` like series."""
+
+    method: Static
+    length: int
+    width: int
+    members: int = 1
+
+    def most_members(self, tuning: Tuning) -> int:
+        """The largest batch that runs in parallel in time. A larger one is wide enough as it is."""
+        if self.method != AUTO:
+            return _ANY_NUMBER if self.method.value == "parallel" else 0
+        if self.length < tuning.parallel_steps or self.width > tuning.parallel_width:
+            return 0
+        return min(self.length, tuning.parallel_entries // (self.length * self.width**2))
+
+    def lanes(self, tuning: Tuning) -> int:
+        """The most lanes for each series, or 0 for the sequential path."""
+        if not 0 < self.members <= self.most_members(tuning):
+            return 0
+        return max(tuning.lane_entries // (self.members * self.width**2), tuning.least_lanes)
+
+    @property
+    def is_sequential(self) -> bool:
+        return not any(map(self.lanes, possible_tunings()))
+
+
+def run_by_method(
+    job: Job,
+    parallel: Callable[..., tuple[T, Array]],
+    sequential: Callable[..., T],
+    *arguments: Any,
+) -> T:
+    """`parallel(*arguments, lanes)` if that is the path and says that it is sound, and otherwise
+    `sequential(*arguments)`. It must not be differentiated: `custom_vmap` has no reverse mode."""
+    if job.is_sequential:
+        return sequential(*arguments)
+    sequential = jax.jit(sequential)
+
+    @jax.custom_batching.custom_vmap
+    def general(*arguments: Any) -> T:
+        attempt = functools.partial(parallel, *arguments)
+        return _sound_result(job, attempt, functools.partial(sequential, *arguments))
+
+    @general.def_vmap
+    @full_precision
+    def _(number: int, batched: Any, *arguments: Any) -> tuple[T, Any]:
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
+
+        def together(*arguments: Any) -> tuple[T, Array]:
+            *arguments, lanes = arguments  # pyright: ignore
+            results, is_sound = jax.vmap(lambda *own: parallel(*own, lanes), axes)(*arguments)
+            return results, is_sound.all()
+
+        batch = job._replace(members=job.members * number)
+        results = run_by_method(batch, together, jax.vmap(sequential, axes), *arguments)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return general(*arguments)
+
+
+def derive_by_method(job: Job, run: Callable[[int], tuple[T, Array]], inputs: Any) -> T:
+    """`run(lanes)`, or `run(0)` if that is not the path or not sound, in a form that JAX can
+    differentiate. `inputs` tell the size of a batch, if only to the compiler."""
+    if job.is_sequential:
+        return run(0)[0]
+    return _sound_result(job, run, jax.jit(lambda: run(0)[0]), batch_size(inputs))
+
+
+def _sound_result(
+    job: Job,
+    parallel: Callable[[int], tuple[T, Array]],
+    sequential: Callable[[], T],
+    members: Array | None = None,
+) -> T:
+    """The sequential pass stands outside the choice of platform, so that it is traced once. Where
+    it is the path, the compiler sees a constant, and drops the rest."""
+    shapes = jax.eval_shape(sequential)
+
+    def decline() -> tuple[T, Array]:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), jnp.array(False)
+
+    def attempt(plan: tuple[int, int]) -> tuple[T, Array]:
+        lanes, most_members = plan
+        if not lanes:
+            return decline()
+        if members is None:
+            return parallel(lanes)
+        return lax.cond(members <= most_members, lambda: parallel(lanes), decline)
+
+    result, is_sound = tuned(lambda tuning: (job.lanes(tuning), job.most_members(tuning)), attempt)
+    return lax.cond(all_in_batch(is_sound), lambda: result, sequential)
