@@ -10,11 +10,25 @@ from jax import lax
 T = TypeVar("T")
 
 
+# The entries in the largest array of a chunk of rows: enough to occupy a CPU's cores, few enough
+# for its cache. Chunks are the same everywhere, so that sums are as accurate; a GPU takes many.
+CHUNK_ENTRIES = 2**19
+# The same for work that stays on one core.
+CORE_ENTRIES = 2**17
+
+
 class Tuning(NamedTuple):
     """A CPU wants work that fits its cache. A GPU pays for each launch, so it wants few and wide
-    operations.
+    operations, whose arrays still take only some tens of megabytes.
 
     Attributes:
+        group_entries: chunks are taken at once until their arrays have so many entries together.
+        window_steps: windows of sequences are joined until they have so many steps.
+        written_out_entries: up to this size, a sum over a short last axis is written term by
+            term, which vectorises on a CPU. A GPU's own reduction reads memory in order.
+        alphas, beliefs: how many of each a POMDP backup compares at once.
+        unroll: the steps of a rollout in one turn of its loop.
+        episode_steps: the steps, of all episodes together, between checks on whether all are over.
         parallel_steps, parallel_width, parallel_entries: a series is parallel in time if it has
             at least so many steps, its state at most so many entries, and the matrices of all
             its steps, in a whole batch, at most so many.
@@ -22,14 +36,33 @@ class Tuning(NamedTuple):
             and the fewest lanes.
     """
 
+    group_entries: int
+    window_steps: int
+    written_out_entries: float
+    alphas: int
+    beliefs: int
+    unroll: int
+    episode_steps: int
     parallel_steps: float
     parallel_width: int
     parallel_entries: int
     lane_entries: int
     least_lanes: int
 
+    def at_once(self, number: int, entries: int) -> int:
+        """How many of `number` chunks of that size to take at once, in groups that are even."""
+        groups = -(-number // max(self.group_entries // entries, 1))
+        return -(-number // groups)
+
 
 CPU = Tuning(
+    group_entries=0,
+    window_steps=0,
+    written_out_entries=math.inf,
+    alphas=64,
+    beliefs=256,
+    unroll=1,
+    episode_steps=2**15,
     parallel_steps=math.inf,
     parallel_width=0,
     parallel_entries=0,
@@ -37,6 +70,13 @@ CPU = Tuning(
     least_lanes=8,
 )
 GPU = Tuning(
+    group_entries=2**24,
+    window_steps=2**18,
+    written_out_entries=2**16,
+    alphas=1024,
+    beliefs=2048,
+    unroll=4,
+    episode_steps=2**22,
     parallel_steps=64,
     parallel_width=32,
     parallel_entries=2**28,

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from probjax._core.hardware import tuned
+
 # Above this many multiplications a library call beats inline code, though it splits the loop.
 _INLINE_PRODUCT = 2000
 _INLINE_TERMS = 16
@@ -71,12 +73,17 @@ def min_last(function: Callable[..., Any], *arrays: Array) -> Array:
 
 def _reduce_last(combine: Any, function: Callable[..., Array], arrays: Any) -> Array:
     *shape, width = arrays[0].shape
-    if width > _INLINE_TERMS:
-        return combine.reduce(function(*arrays), axis=-1)
-    # Written out over flat rows, and kept apart from its consumers, this is one vector loop.
-    flat = [array.reshape(-1, width) for array in jnp.broadcast_arrays(*arrays)]
-    terms = (function(*(array[:, i] for array in flat)) for i in range(width))
-    return lax.optimization_barrier(functools.reduce(combine, terms)).reshape(shape)
+
+    def reduce(is_written_out: bool) -> Array:
+        if not is_written_out:
+            return combine.reduce(function(*arrays), axis=-1)
+        # Written out over flat rows, and kept apart from its consumers, this is one vector loop.
+        flat = [array.reshape(-1, width) for array in jnp.broadcast_arrays(*arrays)]
+        terms = (function(*(array[:, i] for array in flat)) for i in range(width))
+        return lax.optimization_barrier(functools.reduce(combine, terms)).reshape(shape)
+
+    is_short = width <= _INLINE_TERMS
+    return tuned(lambda tuning: is_short and arrays[0].size <= tuning.written_out_entries, reduce)
 
 
 def fold(combine: Callable[[Any, Any], Any], terms: Any) -> Any:

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from probjax._core.batching import any_in_batch
+from probjax._core.hardware import tuned
 from probjax._numerics.gaussian import column_moments
 from probjax._numerics.linalg import smallest_variance
 from probjax._numerics.scan import sum_terms
@@ -41,10 +42,13 @@ class Window(NamedTuple):
         return jnp.where(self.times == 0, self.weights, 0)
 
     @property
+    def is_last(self) -> Bool[Array, " T"]:
+        return self.times == len(self.times) - 1 if self.cuts is None else self.cuts
+
+    @property
     def move_weights(self) -> Array:
         """The weights of the steps that have a successor."""
-        is_last = self.times == len(self.times) - 1 if self.cuts is None else self.cuts
-        return jnp.where(is_last, 0, self.weights)
+        return jnp.where(self.is_last, 0, self.weights)
 
 
 def unpacked(batch: Any, weights: Array) -> Window:
@@ -94,13 +98,31 @@ def pack(batch: Any, lengths: Array | None, weights: Array) -> Window:
 def sum_windows(function: Callable[[Window], T], windows: Window) -> T:
     """Add up `function(window)` over the windows that have weight."""
 
-    def term(index: Array | int) -> T:
-        return function(jax.tree.map(lambda x: x[index], windows))
+    def total(windows: Window) -> T:
+        def term(index: Array | int) -> T:
+            return function(jax.tree.map(lambda x: x[index], windows))
 
-    if len(windows.weights) == 1:
-        return term(0)
-    is_used = windows.weights[:, 0] > 0
-    return sum_terms(lambda index: _zeros_unless(is_used[index], term, index), len(is_used))
+        if len(windows.weights) == 1:
+            return term(0)
+        is_used = windows.weights.max(1) > 0
+        return sum_terms(lambda index: _zeros_unless(is_used[index], term, index), len(is_used))
+
+    number, size = windows.weights.shape
+    return tuned(
+        lambda tuning: min(max(tuning.window_steps // size, 1), number),
+        lambda at_once: total(windows if at_once == 1 else _joined(windows, at_once)),
+    )
+
+
+def _joined(windows: Window, at_once: int) -> Window:
+    """Longer windows, each of `at_once` of these."""
+
+    def join(x: Array) -> Array:
+        x = jnp.pad(x, [(0, -len(x) % at_once)] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(-1, at_once * x.shape[1], *x.shape[2:])
+
+    joined = jax.tree.map(join, windows._replace(cuts=jax.vmap(lambda w: w.is_last)(windows)))
+    return joined._replace(cuts=joined.cuts | (joined.weights == 0))
 
 
 def typical_log_density(rows: Array, weights: Array) -> Float[Array, ""]:

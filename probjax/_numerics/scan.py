@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from probjax._core.hardware import CHUNK_ENTRIES, tuned
 from probjax._numerics.compensated import accumulate, corrected
 
 Carry = TypeVar("Carry")
@@ -166,10 +167,18 @@ def split_varying(tree: Any, ranks: Any) -> tuple[Any, Any]:
     return [leaf for leaf, timed in zip(leaves, has_time, strict=True) if timed], merge
 
 
-def sum_chunks(function: Callable[[Any, Array], T], rows: Any, size: int) -> T:
+def scan_rollout(step: Callable[[Carry, Any], tuple[Carry, T]], init: Carry, xs: Any) -> Any:
+    """`lax.scan` over an environment's steps, unrolled as far as suits the platform."""
+    return tuned(lambda tuning: tuning.unroll, lambda n: lax.scan(step, init, xs, unroll=n))
+
+
+def sum_chunks(
+    function: Callable[[Any, Array], T], rows: Any, size: int, entries: int = CHUNK_ENTRIES
+) -> T:
     """Add up `function(chunk, is_new)` over chunks of at most `size` rows, copying no data.
 
     The last chunk overlaps the one before it; `is_new` is false for the rows seen twice.
+    A chunk's largest array has about so many `entries`.
     """
     length, size, num_chunks = _chunking(rows, size)
 
@@ -177,9 +186,16 @@ def sum_chunks(function: Callable[[Any, Array], T], rows: Any, size: int) -> T:
         start, chunk = _chunk(rows, index, length, size)
         return function(chunk, jnp.arange(size) >= index * size - start)
 
+    def in_groups(at_once: int) -> T:
+        def group(index: Array) -> T:
+            terms = jax.vmap(term)(index * at_once + jnp.arange(at_once))
+            return jax.tree.map(lambda x: x.sum(0, x.dtype), terms)
+
+        return sum_terms(term if at_once == 1 else group, -(-num_chunks // at_once))
+
     if num_chunks == 1:
         return function(rows, jnp.ones(length, bool))
-    return sum_terms(term, num_chunks)
+    return tuned(lambda tuning: tuning.at_once(num_chunks, entries), in_groups)
 
 
 def sum_terms(term: Callable[[Array], T], number: int) -> T:
@@ -196,7 +212,15 @@ def sum_terms(term: Callable[[Array], T], number: int) -> T:
 
 
 def map_chunks(function: Callable[[Any], Array], rows: Any, size: int) -> Array:
-    """Apply a function of each row alone to chunks of at most `size` rows."""
+    """Apply a function of each row alone to chunks of at most `size` rows, or groups of them."""
+    num_chunks = _chunking(rows, size)[2]
+    return tuned(
+        lambda tuning: size * tuning.at_once(num_chunks, CHUNK_ENTRIES),
+        functools.partial(_map_chunks, function, rows),
+    )
+
+
+def _map_chunks(function: Callable[[Any], Array], rows: Any, size: int) -> Array:
     length, size, num_chunks = _chunking(rows, size)
     if num_chunks == 1:
         return function(rows)

@@ -1,52 +1,44 @@
 """The E-step: one pass over the points, in chunks, that keeps nothing per point."""
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from probjax._core.batching import all_in_batch
+from probjax._core.hardware import CHUNK_ENTRIES, CORE_ENTRIES
 from probjax._numerics import gaussian
-from probjax._numerics.linalg import columns, diagonal, dot, inner, matvec
+from probjax._numerics.linalg import columns, dot, inner
 from probjax._numerics.mixing import mix
 from probjax._numerics.scan import sum_chunks
+from probjax.gmm._features import (
+    can_expand,
+    centred_moments,
+    coefficients,
+    features,
+    pays_to_expand,
+)
 from probjax.gmm._model import GMM, Points, Statistics, overall_moments, variances
-from probjax.gmm._scores import Scorer, Scores, log_determinants, with_scorer
-
-# Where expanding the quadratic form pays for its set-up and its extra features.
-_EXPANDED_MAX_DIMENSION = 16
-_EXPANDED_MIN_POINTS = 2**13
-# Its chunks fit one core's cache, with products too small for XLA to share among cores.
-_CHUNK_ENTRIES, _CHUNK_PRODUCTS = 2**17, 2**19
-# Expanding multiplies rounding errors by the square of a component's distance from the centre,
-# in its own standard deviations. In float32 these limits, in any one direction and in all
-# together, keep covariances right to about 5e-5 and log densities to about 2e-4.
-_MAX_GROWTH, _MAX_TOTAL_GROWTH = 600, 3000
+from probjax.gmm._scores import Scorer, Scores, with_scorer
 
 
 def expect(model: GMM, points: Points, complete: Array, units: Array | float = 1.0) -> Statistics:
     """The expected moments about `model.means`, with the log-likelihood per `units`."""
-    num_points, dimension = points.x.shape
-    if (
-        model.covs.ndim < 3
-        or dimension > _EXPANDED_MAX_DIMENSION
-        or num_points < _EXPANDED_MIN_POINTS
-    ):
+    if not pays_to_expand(model, len(points.x)):
         return centred_statistics(model, points, complete, units)
     centre = lax.stop_gradient(overall_moments(model.weights, model.means, variances(model))[0])
-    offsets = model.means - centre
-    promising = all_in_batch(
-        complete & (model.weights > 0).all() & _can_expand(offsets, model.covs)
-    )
+    offsets, full = model.means - centre, model.covs.ndim == 3
+    spreads = model.covs if full else variances(model)
+    promising = all_in_batch(complete & (model.weights > 0).all() & can_expand(offsets, spreads))
     stats = lax.cond(
         promising,
         lambda: expanded_statistics(model, points, centre, units),
-        lambda: Statistics(*map(jnp.zeros_like, (model.weights, offsets, model.covs, centre[0]))),
+        lambda: Statistics(*map(jnp.zeros_like, (model.weights, offsets, spreads, centre[0]))),
     )
     # The points may be packed far more tightly than the model that scored them.
     shifts = stats.sums / stats.counts[:, None]
-    covs = stats.squares / stats.counts[:, None, None] - gaussian.outer(shifts, full=True)
+    covs = jax.vmap(jnp.divide)(stats.squares, stats.counts) - gaussian.outer(shifts, full=full)
     return lax.cond(
-        promising & all_in_batch(_can_expand(offsets + shifts, covs)),
+        promising & all_in_batch(can_expand(offsets + shifts, covs)),
         lambda: stats,
         lambda: centred_statistics(model, points, complete, units),
     )
@@ -80,48 +72,22 @@ def moments(model: GMM, scores: Scores, shares: Array) -> tuple[Array, Array, Ar
 def expanded_statistics(
     model: GMM, points: Points, centre: Array, units: Array | float
 ) -> Statistics:
-    """The fast way: scores and moments are both linear in the features [1, x] [1, x]'."""
-    size, dimension = model.means.shape
+    """The fast way: scores and moments are both matrix products with the points' features."""
     scales = lax.stop_gradient(jnp.sqrt(variances(model).max(0)))
-    offsets = (model.means - centre) / scales
-    left, right = np.triu_indices(dimension + 1)
-
-    whiteners = gaussian.whitener(model.covs)
-    scaled = whiteners * scales
-    affine = jnp.concatenate([-matvec(scaled, offsets)[..., None], scaled], axis=-1)
-    form = (affine.mT @ affine)[:, left, right] * np.where(left == right, 1, 2)
-    constant = gaussian.log_density(form[:, :1], log_determinants(whiteners, units), dimension)
-    coefficients = jnp.concatenate(
-        [constant + jnp.log(model.weights)[:, None], -0.5 * form[:, 1:]], axis=1
-    )
+    offsets, full = (model.means - centre) / scales, model.covs.ndim == 3
+    weights = coefficients(model, offsets, scales, units)
 
     def raw_moments(chunk: Points, is_new: Array) -> tuple[Array, Array]:
-        x = columns((chunk.x - centre) * (1 / scales))
-        products = (x[i] * x[i:] for i in range(dimension))
-        features = jnp.concatenate([jnp.ones_like(x[:1]), x, *products])
-        shares, total = _assign(
-            jnp.ones_like(model.weights), dot(coefficients, features), chunk, is_new
-        )
-        return inner(features, shares), total
+        terms = features(columns((chunk.x - centre) * (1 / scales)), full=full)
+        shares, total = _assign(jnp.ones_like(model.weights), dot(weights, terms), chunk, is_new)
+        return inner(terms, shares), total
 
-    chunk_size = min(_CHUNK_ENTRIES // (len(left) + 3 * size), _CHUNK_PRODUCTS // coefficients.size)
-    packed, total = sum_chunks(raw_moments, points, max(chunk_size, 384))
-    position = np.zeros((dimension + 1, dimension + 1), int)
-    position[left, right] = position[right, left] = np.arange(len(left))
-    raw = packed.T[:, position]
-    counts, raw_sums = raw[:, 0, 0], raw[:, 0, 1:]
-    sums = raw_sums - counts[:, None] * offsets
-    squares = (
-        raw[:, 1:, 1:] - offsets[..., None] * raw_sums[:, None] - sums[..., None] * offsets[:, None]
-    )
-    return Statistics(counts, sums * scales, squares * gaussian.outer(scales, full=True), total)
-
-
-def _can_expand(offsets: Array, covs: Array) -> Array:
-    offsets, covs = lax.stop_gradient((offsets, covs))
-    reach = jnp.abs(offsets) + jnp.sqrt(diagonal(covs))
-    growth = jnp.square(matvec(jnp.abs(gaussian.whitener(covs)), reach))
-    return (growth <= _MAX_GROWTH).all() & (growth.sum(-1) <= _MAX_TOTAL_GROWTH).all()
+    size, number = weights.shape
+    # These chunks fit one core's cache, with products too small for XLA to share among cores.
+    rows = max(min(CORE_ENTRIES // (number + 3 * size), CHUNK_ENTRIES // weights.size), 384)
+    raw, total = sum_chunks(raw_moments, points, rows, max(rows * (number + size), weights.size))
+    counts, sums, squares = centred_moments(raw.T, offsets, full=full)
+    return Statistics(counts, sums * scales, squares * gaussian.outer(scales, full=full), total)
 
 
 def _assign(

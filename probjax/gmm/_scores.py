@@ -8,14 +8,13 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from probjax._core.batching import all_in_batch
+from probjax._core.hardware import CHUNK_ENTRIES
 from probjax._numerics import gaussian
 from probjax._numerics.linalg import diagonal, dot, fold
 from probjax.gmm._model import GMM, variances
 
 T = TypeVar("T")
 
-# Entries in a chunk's largest array: enough to occupy the cores, few enough to stay in cache.
-_CHUNK_ENTRIES = 2**19
 _INLINE_COLUMNS = 4
 
 
@@ -32,7 +31,7 @@ Scorer = Callable[[Float[Array, "D N"]], Scores]
 
 
 def chunk_size(entries_per_point: int) -> int:
-    return max(64, min(_CHUNK_ENTRIES // entries_per_point, 2**14))
+    return max(64, min(CHUNK_ENTRIES // entries_per_point, 2**14))
 
 
 def is_complete(x: Array) -> Array:

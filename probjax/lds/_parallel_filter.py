@@ -1,4 +1,4 @@
-"""The forward pass, parallel in time (Särkkä and García-Fernández, 2021), in square roots.
+"""The forward pass, parallel in time, in square roots.
 
 Composed operators only supply the roots that the lanes start from. Every result comes from the
 ordinary Kalman step, and the pass is sound if each lane ends where the next one started.

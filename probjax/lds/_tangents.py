@@ -29,12 +29,15 @@ from probjax.lds._step import closed_loop
 @full_precision
 def run_filter(series: Series, wanted: tuple[str, ...]) -> Pass:
     """Filter `series`, keeping the `wanted` fields of `Steps`."""
-    return run_by_method(
-        series.job,
-        lambda series, lanes: forward_in_parallel(series, wanted, lanes)[::2],
-        functools.partial(run_batchable, lambda own, _, complete: forward(own, wanted, complete)),
-        series,
-    )
+
+    def in_parallel(series: Series, lanes: int) -> tuple[Pass, Array]:
+        result, _, is_sound = forward_in_parallel(series, wanted, lanes)
+        return result, is_sound
+
+    def in_order(series: Series) -> Pass:
+        return run_batchable(lambda series, _, complete: forward(series, wanted, complete), series)
+
+    return run_by_method(series.job, in_parallel, in_order, series)
 
 
 @run_filter.defjvp

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from probjax._core.hardware import tuned
 from probjax._numerics.linalg import dot
 from probjax._numerics.scan import window, written
 
 T = TypeVar("T")
 
 BLOCK = 64
-_BELIEFS_AT_ONCE = 4 * BLOCK
 
 
 def whole_blocks(size: int, block: int = BLOCK) -> int:
@@ -41,34 +41,41 @@ def best_among(
 ) -> tuple[Float[Array, " R"], Int[Array, " R"]]:
     """The largest value at each belief, and the last row of `alphas` that has it.
 
-    `is_allowed(block of alphas)` may rule out pairs [BLOCK, R].
+    `is_allowed(block of alphas)` may rule out pairs [its rows, R].
     """
 
-    def compare(start: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        block = window(alphas, start, BLOCK)
-        places = start + jnp.arange(BLOCK, dtype=jnp.int32)[:, None]
-        counts = places < count if is_allowed is None else (places < count) & is_allowed(block)
-        values = jnp.where(counts, dot(block, beliefs.T), -jnp.inf)
-        top = values.max(0)
-        place = jnp.where(values == top, places, 0).max(0)
-        return jnp.maximum(top, best[0]), jnp.where(top >= best[0], place, best[1])
+    def search(size: int) -> tuple[Array, Array]:
+        def compare(start: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+            start = jnp.minimum(start, len(alphas) - size)
+            block = window(alphas, start, size)
+            places = start + jnp.arange(size, dtype=jnp.int32)[:, None]
+            counts = places < count if is_allowed is None else (places < count) & is_allowed(block)
+            values = jnp.where(counts, dot(block, beliefs.T), -jnp.inf)
+            top = values.max(0)
+            place = jnp.where(values == top, places, 0).max(0)
+            return jnp.maximum(top, best[0]), jnp.where(top >= best[0], place, best[1])
 
-    start = jnp.full(len(beliefs), -jnp.inf, beliefs.dtype), jnp.zeros(len(beliefs), jnp.int32)
-    return each_block(count, compare, start)
+        return each_block(count, compare, _nothing_yet(len(beliefs), -jnp.inf, beliefs.dtype), size)
+
+    return tuned(lambda tuning: min(tuning.alphas, len(alphas)), search)
 
 
 def best_for_many(
     find: Callable[[Array], tuple[Array, Array]], count: Array, size: int, dtype: Any
 ) -> tuple[Float[Array, " R"], Int[Array, " R"]]:
     """`find(places)`, a `best_among`, for the first `count` of `size` places."""
-    block = min(size, _BELIEFS_AT_ONCE)
 
-    def visit(start: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        places = jnp.minimum(start + jnp.arange(block, dtype=jnp.int32), size - 1)
-        return written(best, find(places), start)
+    def search(block: int) -> tuple[Array, Array]:
+        def visit(start: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+            places = jnp.minimum(start + jnp.arange(block, dtype=jnp.int32), size - 1)
+            return written(best, find(places), start)
 
-    length = whole_blocks(size, block)
-    values, rows = each_block(
-        count, visit, (jnp.zeros(length, dtype), jnp.zeros(length, jnp.int32)), block
-    )
-    return values[:size], rows[:size]
+        start = _nothing_yet(whole_blocks(size, block), 0, dtype)
+        values, rows = each_block(count, visit, start, block)
+        return values[:size], rows[:size]
+
+    return tuned(lambda tuning: min(tuning.beliefs, size), search)
+
+
+def _nothing_yet(size: int, value: float, dtype: Any) -> tuple[Array, Array]:
+    return jnp.full(size, value, dtype), jnp.zeros(size, jnp.int32)

@@ -4,12 +4,15 @@ A node's value is an alpha vector. The policy that follows the best of these vec
 least that vector's value, since each one is a backup of vectors in the same set.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
+from probjax._core.hardware import tuned
 from probjax._numerics.linalg import dot, transposed
 from probjax._numerics.scan import map_chunks
 from probjax.mdp._dynamics import IN_BOUNDS, take
@@ -81,37 +84,61 @@ class Sweeps(NamedTuple):
         """`backup` without the rewards; 0 for the nodes not in use."""
         problem = self.problem
 
-        def visit(group: Array, table: Table) -> Table:
-            action, members = self.actions[group], self.members[group]
+        @functools.partial(jnp.vectorize, signature="(),(g)->(g,s)")
+        def futures(action: Array, members: Array) -> Array:
             seen = sum_of_rows(problem.emissions[action][None], alphas, self.edges[members])
-            future = problem.discount * problem.expect(transposed(seen), action)
-            return table.at[members].set(transposed(future), mode="drop")
+            return transposed(problem.discount * problem.expect(transposed(seen), action))
 
-        return lax.fori_loop(0, self.used, visit, jnp.zeros_like(alphas))
+        def visit(actions: Array, members: Array, table: Table) -> Table:
+            return table.at[members].set(futures(actions, members), mode="drop")
+
+        return self._each_group(visit, jnp.zeros_like(alphas))
 
     def push(self, mass: Table) -> Table:
         """The transpose of `pull`: where `mass` goes in a step."""
         problem = self.problem
 
-        def visit(group: Array, table: Table) -> Table:
-            action, members = self.actions[group], self.members[group]
+        @functools.partial(jnp.vectorize, signature="(),(g)->(s,g)")
+        def moved(action: Array, members: Array) -> Array:
             leaving = transposed(mass.at[members].get(mode="fill", fill_value=0))
-            moved = problem.discount * problem.predict(leaving, action)
-            return _deliver(table, moved, problem.emissions[action], self.edges[members])
+            return problem.discount * problem.predict(leaving, action)
 
-        return lax.fori_loop(0, self.used, visit, jnp.zeros_like(mass))
+        def visit(actions: Array, members: Array, table: Table) -> Table:
+            emissions, edges = problem.emissions[actions], self.edges[members]
+            return _deliver(table, moved(actions, members), emissions, edges)
+
+        return self._each_group(visit, jnp.zeros_like(mass))
+
+    def _each_group(self, visit: Callable[[Array, Array, Table], Table], table: Table) -> Table:
+        """`visit(action, members, table)` for each group in use, or for stacks of them."""
+        problem = self.problem
+        entries = max(problem.probs[0].size, _GROUP * problem.emissions[0].size)
+
+        def run(at_once: int) -> Table:
+            def step(start: Array, table: Table) -> Table:
+                if at_once == 1:
+                    return visit(self.actions[start], self.members[start], table)
+                groups = start + jnp.arange(at_once, dtype=jnp.int32)
+                actions = jnp.minimum(self.actions[groups], len(problem.rewards) - 1)
+                members = self.members.at[groups].get(mode="fill", fill_value=len(table))
+                return visit(actions, members, table)
+
+            return each_block(self.used, step, table, at_once)
+
+        return tuned(lambda tuning: tuning.at_once(len(self.actions), entries), run)
 
 
 def _deliver(
     table: Table,
-    columns: Float[Array, "S GROUP"],
-    emissions: Float[Array, "O S"],
-    edges: Int[Array, "GROUP O"],
+    columns: Float[Array, "*G S GROUP"],
+    emissions: Float[Array, "*G O S"],
+    edges: Int[Array, "*G GROUP O"],
 ) -> Table:
     """Add each node's mass, split by observation, to the rows that its edges name."""
-    moved, size = transposed(columns), max(_ENTRIES_AT_ONCE // len(columns), _GROUP)
-    if edges.size <= size:
-        arrivals = (moved[:, None] * emissions).reshape(edges.size, -1)
+    moved = transposed(columns) if columns.ndim == 2 else columns.mT
+    size = max(_ENTRIES_AT_ONCE // table.shape[1], _GROUP)
+    if edges.size <= size or columns.ndim > 2:
+        arrivals = (moved[..., None, :] * emissions[..., None, :, :]).reshape(edges.size, -1)
         return table.at[edges.ravel()].add(arrivals, **IN_BOUNDS)
 
     # In a large model, most edges carry nothing.

@@ -1,5 +1,6 @@
 """Whole episodes side by side, in memory that does not grow with their length."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from probjax._core.batching import any_in_batch, select
+from probjax._core.hardware import Tuning, tuned
 from probjax._core.kernel import raise_unless
 from probjax._numerics.words import words_at
 from probjax.rl._given_policy import UNSOUND
@@ -18,7 +20,7 @@ T = TypeVar("T")
 
 # How long to wait for an episode to end, if nothing sets a limit.
 _PATIENCE = 100_000
-_BLOCK_STEPS, _BLOCK_ENTRIES = 32, 2**15
+_BLOCK_STEPS = 32
 
 
 class Verdict(NamedTuple):
@@ -46,9 +48,17 @@ class Episodes(NamedTuple):
         self, add: Callable[[T, Trajectory, Array], T], first: T, numbers: Array
     ) -> tuple[T, Verdict]:
         """`add(total, step, discount ** time)` over the steps of each of the numbered episodes."""
+
+        def steps_per_block(tuning: Tuning) -> int:
+            return max(1, min(self.limit, _BLOCK_STEPS, tuning.episode_steps // len(numbers)))
+
+        return tuned(steps_per_block, functools.partial(self._fold, add, first, numbers))
+
+    def _fold(
+        self, add: Callable[[T, Trajectory, Array], T], first: T, numbers: Array, size: int
+    ) -> tuple[T, Verdict]:
         simulator, limit, dtype = self.simulator, self.limit, self.discount.dtype
         eps = jnp.finfo(dtype).eps
-        size = max(1, min(limit, _BLOCK_STEPS, _BLOCK_ENTRIES // len(numbers)))
         num_words, move = words_per_step(simulator, self.actor), stepper(simulator, self.actor)
 
         def step(carry: Any, inputs: tuple[Array, Array]) -> tuple[Any, None]:

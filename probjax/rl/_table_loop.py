@@ -17,7 +17,7 @@ from probjax._core.pytree import Pytree
 from probjax._numerics.cells import after, load, store
 from probjax._numerics.closures import opened
 from probjax._numerics.linalg import fold, larger
-from probjax._numerics.scan import written
+from probjax._numerics.scan import scan_rollout, written
 from probjax._numerics.turns import in_turns
 from probjax._numerics.words import words_at
 from probjax.rl._curve import Schedule, Tally
@@ -173,7 +173,7 @@ class TableRun(NamedTuple):
             inputs = list(words[first:]), fresh, rates, 1 / (steps + 1).astype(dtype)
             zero = jnp.zeros((), dtype)
             start = table, state, Tally(zero, jnp.int32(0), zero)
-            table, state, tally = lax.scan(one_step, start, inputs)[0]
+            table, state, tally = scan_rollout(one_step, start, inputs)[0]
             state = state.replace(steps=state.steps + size)
             return (table, state, in_range), tally, state.walker.earned
 

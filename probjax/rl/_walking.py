@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float
 
 from probjax._core.batching import select
 from probjax._core.pytree import Pytree
 from probjax._numerics.cells import after
+from probjax._numerics.scan import scan_rollout
 from probjax.rl._simulator import Simulator
 
 
@@ -114,4 +115,4 @@ def walk_many(
 ) -> tuple[Walker, tuple[Trajectory, Array]]:
     """T steps of N walkers, on `words` [W, T, N]."""
     own = words[: words_per_step(simulator, actor)].swapaxes(0, 1)
-    return lax.scan(jax.vmap(stepper(simulator, actor), (0, 1)), walkers, own)
+    return scan_rollout(jax.vmap(stepper(simulator, actor), (0, 1)), walkers, own)

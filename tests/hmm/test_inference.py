@@ -98,9 +98,9 @@ def test_the_scaled_pass_equals_the_wide_one_whenever_it_says_so(seed):
 
 @jax.jit
 def both_passes(model, y):
-    chain, wanted = as_chain(model, y), frozenset({"probs", "tally", "initial_slope"})
+    chain, wanted = as_chain(model, y, "auto"), frozenset({"probs", "tally", "initial_slope"})
     quick, is_sound = scaled.smooth_scaled(chain, wanted)
-    return (quick.only(wanted), is_sound), wide.smooth_wide(chain, wanted)
+    return (quick.only(wanted), is_sound), wide.smooth_wide(chain, wanted)[0]
 
 
 @given(seeds)

@@ -17,12 +17,13 @@ from probjax._numerics.chain.scaled import filter_scaled, smooth_scaled
 from probjax._numerics.chain.wide import filter_wide, smooth_wide
 from probjax._numerics.methods import derive_by_method, run_by_method
 
-Pass = Callable[..., tuple[Posterior, Array]]
+Pass = Callable[[Chain, frozenset[str]], Posterior]
+_Attempt = Callable[..., tuple[Posterior, Array]]
 
 _PER_STEP = {"probs", "log_probs", "terms"}
 
 
-def _either(scaled: Pass, wide: Pass) -> Callable[[Chain, frozenset[str]], Posterior]:
+def _either(scaled: _Attempt, wide: _Attempt) -> Pass:
     @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
     @full_precision
     def run(chain: Chain, wanted: frozenset[str]) -> Posterior:

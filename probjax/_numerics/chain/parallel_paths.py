@@ -1,4 +1,4 @@
-"""Whole paths through one sequence, parallel in time (Hassan, Särkkä and García-Fernández, 2021)."""
+"""Whole paths through one sequence, parallel in time."""
 
 from typing import Any, NamedTuple
 

@@ -92,7 +92,12 @@ class Chain(NamedTuple):
             return jax.ops.segment_sum(jax.vmap(function)(*chunk[1]), choices, number)
 
         size = min(_CHUNK_ENTRIES // len(self.initial) ** 2, _CHUNK_STEPS)
-        return sum_chunks(total, (self.choices, steps), max(size, number, 16))
+        return sum_chunks(
+            total,
+            (self.choices, steps),
+            max(size, number, 16),
+            max(_CHUNK_ENTRIES, self.transition.size),
+        )
 
     def timeline(self) -> tuple[Array, Array]:
         """`weights` and `cuts`, with their defaults."""

@@ -15,6 +15,8 @@ from probjax._numerics.scan import scan, sum_chunks
 # Caps the derivative in a zero, which grows exponentially, so that its square is finite too.
 _MAX_LOG_RATIO = 30
 _CHUNK_ENTRIES = 2**16
+# A scatter adds up in order, so a longer chunk would lose digits.
+_TALLY_STEPS = 2**11
 _SLACK_NATS = 0.01
 
 
@@ -56,10 +58,13 @@ def smooth_wide(chain: Chain, wanted: frozenset[str], lanes: int = 0) -> tuple[P
     def slopes(rest: _Wide, own: Array) -> Array:
         return jax.vmap(_slope)(rest, _widen(own)) * weights[:, None]
 
+    def tally(chunk: tuple[Array, Array], is_new: Array) -> Any:
+        return chain.source.tally(chunk[0], chunk[1].T * is_new)
+
     probs = _narrow(jax.vmap(_normalized)(_times(filtered, futures))[0]) * weights[:, None]
     fields = {
         "probs": lambda: probs,
-        "tally": lambda: chain.source.tally(chain.rows, probs.T),
+        "tally": lambda: sum_chunks(tally, (chain.rows, probs), _TALLY_STEPS, _CHUNK_ENTRIES),
         "initial_slope": lambda: (
             jnp.roll(cuts, 1).astype(probs.dtype)
             @ slopes(laters, jnp.broadcast_to(chain.initial, probs.shape))
@@ -154,7 +159,9 @@ def _transition_slope(chain: Chain, filtered: _Wide, laters: _Wide, weights: Arr
         return chain.sum_by_choice(slope, steps)
     if varying:
         return jax.vmap(slope)(*steps)
-    return sum_chunks(total, steps, max(_CHUNK_ENTRIES // chain.transition.size, 16))
+    return sum_chunks(
+        total, steps, max(_CHUNK_ENTRIES // chain.transition.size, 16), _CHUNK_ENTRIES
+    )
 
 
 def _update(belief: _Wide, evidence: Evidence) -> tuple[_Wide, Array]:
