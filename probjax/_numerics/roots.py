@@ -57,14 +57,15 @@ def split_root(
 
 
 def pivot_order(root: Float[Array, "J I"]) -> Int[Array, " I"]:
-    """The columns, each the longest once those before it are taken out.
+    """The columns, each the first long one once those before it are taken out.
 
     In this order, a small change in the covariance's root is a small one in its triangular root.
     """
 
     def peel(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
         rest, is_used = state
-        index = jnp.where(is_used, -1, (rest**2).sum(0)).argmax()
+        variances = jnp.where(is_used, -1, (rest**2).sum(0))
+        index = (variances >= _LARGE_PIVOT * variances.max()).argmax()
         chosen = jnp.arange(len(is_used)) == index
         pivot = jnp.where(chosen, rest, 0).sum(1, keepdims=True)
         shares = (rest * pivot).sum(0) * unless_zero(jnp.reciprocal, (pivot**2).sum())

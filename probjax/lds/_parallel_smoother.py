@@ -1,6 +1,6 @@
 """The backward pass, parallel in time. For forward use only.
 
-As in `_backward`, the steps at which the adjoint form lost digits take their results from
+If the adjoint form lost digits at a step, that step and all before it take their results from
 whitened coordinates. Both recursions are affine, so their stretches compose.
 """
 
@@ -51,7 +51,8 @@ def smooth_in_parallel(
     fields = hindsight(following, Stretch(series.transition, series.emission, steps, series.cuts))
     fields = {name: fields[name] for name in names - {"terms"}} | {"terms": steps.terms}
     growths = _growths(series, steps, following, fields)
-    is_lossy = ~(growths <= MAX_GROWTH)
+    times = jnp.arange(len(growths))
+    is_lossy = times <= jnp.where(growths <= MAX_GROWTH, -1, times).max()
     own = {name: fields[name] for name in names & CAN_CANCEL}
 
     def redo() -> tuple[dict[str, Array], Array]:
