@@ -80,7 +80,7 @@ GPU = Tuning(
     parallel_steps=64,
     parallel_width=32,
     parallel_entries=2**28,
-    lane_entries=2**20,
+    lane_entries=2**19,
     least_lanes=64,
 )
 

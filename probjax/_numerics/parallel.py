@@ -30,12 +30,14 @@ class Operators(NamedTuple):
         then: (an operator, the one that runs next) -> that of both.
         apply: (the first carry, an operator that starts there) -> the carry after it.
         agree: (a lane's last carry, the next lane's first) -> whether they match to rounding.
+        extend: (an operator, one more step's inputs) -> that of both, if `then` is slower.
     """
 
     of: Callable[[Any], Any]
     then: Callable[[Any, Any], Any]
     apply: Callable[[Any, Any], Any]
     agree: Callable[[Any, Any], Array] = lambda end, start: jnp.array(True)
+    extend: Callable[[Any, Any], Any] | None = None
 
 
 def parallel_scan(
@@ -79,7 +81,9 @@ def _prefixes(operators: Operators, xs: Any) -> Any:
 
     @jax.checkpoint
     def extend(own: Any, x: Any) -> tuple[Any, None]:
-        return then(own, of(x)), None
+        if operators.extend is None:
+            return then(own, of(x)), None
+        return jax.vmap(operators.extend)(own, x), None
 
     @jax.checkpoint
     def double(own: Any, reach: Array) -> tuple[Any, None]:
@@ -135,11 +139,12 @@ def linear_scan(
     lanes: int,
     *,
     reverse: bool = False,
+    rounds: int = 2,
 ) -> T:
     """`scan`, for a step that is affine in its carry. With no `lanes` it is sequential.
 
-    `matrices` move each leaf as in `propagated`. The solution is corrected once by what `step`
-    makes of it, which removes their rounding, and lets one leaf feed another.
+    `matrices` move each leaf as in `propagated`. A second round corrects the solution by what
+    `step` makes of it, which removes their rounding, and lets one leaf feed another.
     """
     if not lanes:
         return scan(step, init, xs, reverse=reverse)
@@ -152,4 +157,4 @@ def linear_scan(
         return jax.tree.map(jnp.add, carries, changes), None
 
     zeros = jax.tree.map(lambda x: jnp.zeros((len(matrices), *x.shape), x.dtype), init)
-    return everywhere(lax.scan(correct, zeros, length=2)[0], xs)[1]
+    return everywhere(lax.scan(correct, zeros, length=rounds)[0], xs)[1]

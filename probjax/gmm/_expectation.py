@@ -7,7 +7,7 @@ from jax import Array, lax
 from probjax._core.batching import all_in_batch
 from probjax._core.hardware import CHUNK_ENTRIES, CORE_ENTRIES
 from probjax._numerics import gaussian
-from probjax._numerics.linalg import columns, dot, inner
+from probjax._numerics.linalg import columns, inner
 from probjax._numerics.mixing import mix
 from probjax._numerics.scan import sum_chunks
 from probjax.gmm._features import (
@@ -15,6 +15,7 @@ from probjax.gmm._features import (
     centred_moments,
     coefficients,
     features,
+    joint_logs,
     pays_to_expand,
 )
 from probjax.gmm._model import GMM, Points, Statistics, overall_moments, variances
@@ -79,7 +80,8 @@ def expanded_statistics(
 
     def raw_moments(chunk: Points, is_new: Array) -> tuple[Array, Array]:
         terms = features(columns((chunk.x - centre) * (1 / scales)), full=full)
-        shares, total = _assign(jnp.ones_like(model.weights), dot(weights, terms), chunk, is_new)
+        logs = joint_logs(model, weights, terms)
+        shares, total = _assign(jnp.ones_like(model.weights), logs, chunk, is_new)
         return inner(terms, shares), total
 
     size, number = weights.shape

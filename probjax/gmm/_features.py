@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from probjax._numerics import gaussian
-from probjax._numerics.linalg import diagonal, matvec
+from probjax._numerics.linalg import diagonal, dot, matvec
 from probjax.gmm._model import GMM, variances
 from probjax.gmm._scores import log_determinants
 
@@ -61,6 +61,14 @@ def coefficients(
         form = jnp.hstack([distances, -2 * precisions * offsets, precisions])
     constant = gaussian.log_density(form[:, :1], determinants, dimension)
     return jnp.hstack([constant + jnp.log(model.weights)[:, None], -0.5 * form[:, 1:]])
+
+
+def joint_logs(model: GMM, weights: Array, terms: Float[Array, "F N"]) -> Float[Array, "K N"]:
+    """`coefficients` times `features`. A spherical component weighs all squares alike."""
+    if model.covs.ndim > 1:
+        return dot(weights, terms)
+    first = 1 + model.means.shape[1]
+    return dot(weights[:, : first + 1], jnp.vstack([terms[:first], terms[first:].sum(0)]))
 
 
 def centred_moments(

@@ -110,7 +110,11 @@ def all_adjoints(series: Series, steps: Steps, lanes: int) -> tuple[Adjoint, Adj
             carry, output = step(carry, inputs)
             return carry, (carry, output)
 
-        carries, outputs = linear_scan(keeping, start, xs, matrices, lanes, reverse=True)
+        # The curvature's own step uses these very matrices, so it has nothing to correct.
+        rounds = 2 if start.ndim == 1 else 1
+        carries, outputs = linear_scan(
+            keeping, start, xs, matrices, lanes, reverse=True, rounds=rounds
+        )
         return carries[0], outputs
 
     last = Adjoint(jnp.zeros_like(series.mean), jnp.zeros_like(series.cov))

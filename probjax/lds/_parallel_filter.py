@@ -5,6 +5,7 @@ ordinary Kalman step, and the pass is sound if each lane ends where the next one
 For forward use only.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -108,10 +109,11 @@ def _track_spread(
         spread = Spread(root, jnp.where(sensors.exact.any(), deviations, _deviations(root)))
         return spread, (spread, gain, deviations)
 
-    def of(inputs: Any) -> _Stretch:
+    def extend(stretch: _Stretch, inputs: Any) -> _Stretch:
         F, noise_root, sensors, seen = unpack(inputs)
-        matrix, root, whitened = _read(F, noise_root, sensors, seen)
-        return _Stretch(matrix, *_triangular_roots(root, whitened))
+        predicted = jnp.vstack([matmul(stretch.root, F.T), noise_root])
+        matrix, root, whitened = _read(matmul(F, stretch.matrix), predicted, sensors, seen)
+        return _Stretch(matrix, *_triangular_roots(root, jnp.vstack([whitened, stretch.sensors])))
 
     def apply(start: Spread, stretch: _Stretch) -> Spread:
         return start._replace(root=jnp.pad(stretch.root, ((0, m), (0, 0))))
@@ -122,7 +124,9 @@ def _track_spread(
 
     xs = [jnp.roll(x, 1, 0) for x in varying], varying, first_steps(series), seen
     start = Spread(jnp.zeros((n + m, n), series.root.dtype), jnp.zeros_like(series.mean))
-    return parallel_scan(step, start, xs, Operators(of, _then, apply, agree), lanes)
+    zeros = jnp.zeros_like(series.root)
+    of = functools.partial(extend, _Stretch(jnp.eye(n, dtype=zeros.dtype), zeros, zeros))
+    return parallel_scan(step, start, xs, Operators(of, _then, apply, agree, extend), lanes)
 
 
 def _then(first: _Stretch, second: _Stretch) -> _Stretch:

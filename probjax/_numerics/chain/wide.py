@@ -183,7 +183,7 @@ def _predict(belief: _Wide, transition: _Wide) -> _Wide:
     paths = _times(jax.tree.map(lambda x: x[:, None], belief), transition)
     # Paths with the fewest zeros set the scale: they make the value, or else its first derivative.
     zeros = (belief.mantissa[:, None] == 0).astype(jnp.int32) + (transition.mantissa == 0)
-    leads = zeros == zeros.min(0)
+    leads = zeros == lax.optimization_barrier(zeros.min(0))
     top = _largest(paths.exponent, leads)
     scales = jnp.exp(jnp.minimum(paths.exponent - top, _MAX_LOG_RATIO))
     size = jnp.where(leads, paths.size * scales, 0).sum(0)
@@ -226,5 +226,6 @@ def _times(a: _Wide, b: _Wide) -> _Wide:
 
 def _largest(values: Array, allowed: Array) -> Array:
     """Along the first axis; 0 if nothing is allowed."""
-    largest = jnp.where(allowed, values, -jnp.inf).max(0)
+    # The barrier spares the GPU compiler a long search for a way to fuse this as a softmax.
+    largest = lax.optimization_barrier(jnp.where(allowed, values, -jnp.inf).max(0))
     return jnp.where(largest == -jnp.inf, 0, largest)
