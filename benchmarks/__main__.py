@@ -14,11 +14,19 @@ def main():
     # These pin OpenBLAS to older kernels and would slow the peers. NumPy reads them on import.
     for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(variable, None)
-    from benchmarks import bayes, decision, gmm, harness, hmm, lds, lqg, mdp, particle, rl
+    import jax
 
+    from benchmarks import bayes, decision, gmm, gpu, harness, hmm, lds, lqg, mdp, particle, rl
+
+    modules = [gmm, hmm, lds, particle, mdp, decision, lqg, rl, bayes]
+    if jax.default_backend() != "cpu":
+        # The peers would otherwise multiply in TF32, and give other answers.
+        jax.config.update("jax_default_matmul_precision", "highest")
+    if jax.default_backend() != "cpu" or "GPU" in options.words:
+        modules.insert(0, gpu)
     workloads = {
         name: build
-        for module in (gmm, hmm, lds, particle, mdp, decision, lqg, rl, bayes)
+        for module in modules
         for name, build in module.WORKLOADS.items()
         if all(word in name for word in options.words)
     }

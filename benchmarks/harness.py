@@ -29,7 +29,8 @@ class Run(NamedTuple):
 class Workload(NamedTuple):
     """Our `function(*arguments)`, and for each peer's package a function that sets up its run.
 
-    Answers agree if they differ by at most `tolerance` times the largest entry.
+    Answers agree if they differ by at most `tolerance` times the largest entry. `target` is a
+    ratio to the peers, and `goal` a time in seconds.
     """
 
     function: Callable
@@ -38,6 +39,7 @@ class Workload(NamedTuple):
     peers: dict[str, Callable[[], Run]]
     target: float | None
     tolerance: float = 1e-4
+    goal: float | None = None
 
 
 def report(workloads, rounds):
@@ -73,12 +75,14 @@ def _report_row(name, workload, rounds):
     cells = dict.fromkeys(workload.peers, "skipped")
     cells |= zip(peers, map(_milliseconds, peer_times), strict=True)
     cells |= dict.fromkeys(differing, "DISAGREES")
+    targets = [f"{workload.target}x"] if workload.target else []
+    targets += [_milliseconds(workload.goal)] if workload.goal else []
     row = [
         name,
         _milliseconds(our_time),
         ", ".join(f"{peer} {cell}" for peer, cell in cells.items()),
         _ratio(min(peer_times) / our_time) if peers and not differing else "",
-        f"{workload.target}x" if workload.target else "",
+        ", ".join(targets),
         f"{first_call:.1f} s",
         f"{_peak_bytes(workload) / 1e6:.1f} MB",
     ]

@@ -1,11 +1,18 @@
 import gc
+import os
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import pytest
 from hypothesis import settings
 
 from probjax._core import hardware
+from probjax._numerics import methods
+from tests.support import EAGER_GPU
+
+# Several workers share a GPU, so none may claim most of its memory at the start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -17,15 +24,24 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True)
 def _paths(request):
-    # Most tests have short series, which a GPU would take sequentially.
-    eager = hardware.GPU._replace(parallel_steps=2, written_out_entries=0)
-    with hardware.assuming(eager if request.config.getoption("--gpu-paths", False) else None):
+    with hardware.assuming(EAGER_GPU if request.config.getoption("--gpu-paths", False) else None):
         yield
 
 
 @pytest.fixture
-def gpu_paths():
-    with hardware.assuming(hardware.GPU):
+def no_fallback(monkeypatch):
+    """A parallel pass that is not sound is spoiled, so the sequential one cannot stand in for it."""
+
+    def spoiler(is_sound, x):
+        return jnp.where(is_sound, 1, jnp.nan if x.dtype.kind == "f" else 0).astype(x.dtype)
+
+    def parallel_alone(job, parallel, sequential, members=None):
+        result, is_sound = parallel(job.lanes(hardware.possible_tunings()[-1]))
+        return jax.tree.map(lambda x: x * spoiler(is_sound, x), result)
+
+    monkeypatch.setattr(methods, "_sound_result", parallel_alone)
+    # A tuning of its own keeps these programs apart in JAX's caches. Lanes have several steps.
+    with hardware.assuming(hardware.CPU._replace(lane_entries=0, least_lanes=23)):
         yield
 
 

@@ -9,10 +9,15 @@ import numpy as np
 import pytest
 from hypothesis import strategies
 
+from probjax._core import hardware
+
 CASES = Path(__file__).parent / "cases"
 SHARED = Path(__file__).parents[2] / "shared"
 
 seeds = strategies.integers(0, 2**32 - 1)
+
+# A GPU's paths, also for the small inputs of tests, which it would treat as a CPU does.
+EAGER_GPU = hardware.GPU._replace(parallel_steps=2, written_out_entries=0)
 
 
 def each_case(pattern):
@@ -66,6 +71,17 @@ def differences(function, step=1e-4):
 def derivatives(function):
     """The same by reverse mode, and forward mode over that."""
     return jax.jit(lambda t: jax.jvp(jax.grad(function), (t,), (1.0,)))(0.0)
+
+
+def for_cuda(function, *arguments):
+    """The program that a GPU would be given."""
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def assert_fit_for_a_gpu(text):
+    assert "callback" not in text
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert [line for line in products if "HIGHEST" not in line] == []
 
 
 def assert_bounded(plan, truth):

@@ -18,14 +18,14 @@ _NARROW = 4
 _FEW_COLUMNS = 8
 
 
-def dot(a: Array, b: Array) -> Array:
-    """a @ b in full precision. On a CPU that is the default, and asking for it stops XLA from
+def dot(a: Array, b: Array, precision: str = "highest") -> Array:
+    """a @ b, by default in full precision. A CPU has no other, and asking for it stops XLA from
     vectorising products with a vector."""
     return lax.platform_dependent(
         a,
         b,
         cpu=functools.partial(jnp.matmul, precision="default"),
-        default=functools.partial(jnp.matmul, precision="highest"),
+        default=functools.partial(jnp.matmul, precision=precision),
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PRNGKeyArray
 
-from probjax._core.arguments import count
+from probjax._core.arguments import count, one_of
 from probjax._numerics.linalg import dot
 from probjax._numerics.words import draw_words, uniform
 
@@ -27,6 +27,7 @@ class MLP:
     """A multilayer perceptron on the flattened observation. With no hidden layer it is linear.
 
     An agent sets `num_outputs` itself, and standardises the inputs. The outputs start at 0.
+    `precision="tensorfloat32"` lets a GPU multiply in TF32.
 
     >>> network = MLP(hidden=(8,), num_outputs=2)
     >>> params = network.init(jax.random.key(0), jnp.ones(3))
@@ -37,10 +38,12 @@ class MLP:
     hidden: tuple[int, ...] = (64, 64)
     activation: Callable[[Array], Array] = jnp.tanh
     num_outputs: int = 1
+    precision: str = "highest"
 
     def __post_init__(self) -> None:
         widths = (count(1).convert("hidden", width).value for width in np.ravel(self.hidden))
         object.__setattr__(self, "hidden", tuple(widths))
+        one_of("highest", "tensorfloat32").convert("precision", self.precision)
 
     def init(self, key: PRNGKeyArray, observation: Any) -> Layers:
         """The weights and biases of each layer."""
@@ -58,7 +61,7 @@ class MLP:
         """The outputs for one observation."""
         x = flattened(observation)
         for index, (weights, biases) in enumerate(params):
-            x = dot(self.activation(x) if index else x, weights) + biases
+            x = dot(self.activation(x) if index else x, weights, self.precision) + biases
         return x if self.hidden else _LINEAR_GAIN * x
 
 

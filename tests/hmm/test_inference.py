@@ -38,6 +38,10 @@ def assert_matches_reference(model, y, tolerance=2e-5):
 @pytest.mark.old_jax
 @each_case("hmm_*")
 def test_hard_cases(case):
+    assert_hard_case(case, method="sequential")
+
+
+def assert_hard_case(case, method):
     fields = case["input"]
     if "emission_probs" in fields:
         emission = hmm.Categorical(fields["emission_probs"])
@@ -45,9 +49,9 @@ def test_hard_cases(case):
         emission = hmm.Gaussian(fields["emission_means"], fields["emission_covs"])
     model = hmm.HMM(fields["initial"], fields["transition"], emission)
     y = fields["observations"] * fields.get("repeat", 1)
-    result, path = hmm.smooth(model, y), hmm.viterbi(model, y)
+    result, path = hmm.smooth(model, y, method=method), hmm.viterbi(model, y, method=method)
     if case["expect"]["log_likelihood"] == "-inf":
-        assert result.log_likelihood == hmm.log_likelihood(model, y) == -np.inf
+        assert result.log_likelihood == hmm.log_likelihood(model, y, method=method) == -np.inf
         assert np.isnan(result.probs).all()
         assert (path == -1).all()
         return
