@@ -22,11 +22,13 @@ class Argument(NamedTuple):
     `check(name, value, arguments)` runs while tracing, and returns the value in its standard
     shape. The earlier entries of `arguments` have been checked already.
     `infer(given)`, on the host, supplies a value that was left out from those that were given.
+    `keeps_rows` says that the result has a row for each of this argument's, on the same device.
     """
 
     convert: Callable[[str, Any], Any]
     check: Callable[[str, Any, Arguments], Any] = lambda name, value, arguments: value
     infer: Callable[[Arguments], Any] = lambda given: None
+    keeps_rows: bool = False
 
 
 @jax.tree_util.register_static

@@ -1,11 +1,14 @@
 """Branches and loops that stay cheap under `vmap`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from probjax._core.sharding import likely_layout
 
 T = TypeVar("T")
 
@@ -63,29 +66,57 @@ def skip_unless(flag: Array, compute: Callable[[], T], shortcut: T) -> T:
     return lax.cond(any_in_batch(flag), compute, lambda: shortcut)
 
 
+def on_own_members(batched: Callable[..., T], is_mapped: Any, arguments: tuple) -> T:
+    """`batched(*arguments)`, where each device of a mesh gets its own members of the batch.
+
+    A loop over the whole batch would make every device do all of it.
+    """
+    leaves, structure = jax.tree.flatten(arguments)
+    own, shared = _parted(leaves, jax.tree.leaves(is_mapped))
+    return likely_layout(own).map(
+        lambda *parts: batched(*structure.unflatten(_merged(*parts))), own, shared
+    )
+
+
 def map_members(function: Callable[..., T], axes: Any, arguments: tuple) -> T:
     """`jax.vmap(function, axes)(*arguments)`, for a function made of small sequential steps.
 
     A CPU compiles such a loop into one kernel only for a single member, so it takes them in turn.
     """
     function = jax.jit(function)
-    leaves, structure = jax.tree.flatten(arguments)
-    mapped = [axis is not None for axis in structure.flatten_up_to(axes)]
+    is_mapped = [axis is not None for axis in jax.tree.structure(arguments).flatten_up_to(axes)]
+    in_turn = functools.partial(_in_turn, function, is_mapped)
 
-    def member(own: list[Array]) -> T:
-        entries = iter(own)
-        pairs = zip(leaves, mapped, strict=True)
-        return function(*structure.unflatten(next(entries) if m else leaf for leaf, m in pairs))
+    def batched(*arguments: Any) -> T:
+        return lax.platform_dependent(*arguments, cpu=in_turn, default=jax.vmap(function, axes))
 
-    return lax.platform_dependent(
-        [leaf for leaf, is_mapped in zip(leaves, mapped, strict=True) if is_mapped],
-        cpu=lambda own: lax.map(member, own),
-        default=jax.vmap(member),
-    )
+    return on_own_members(batched, is_mapped, arguments)
 
 
 def member_by_member(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, whose members `vmap` takes in turn on a CPU. It must not be differentiated."""
     function = jax.jit(function)
-    in_turn: Any = jax.custom_batching.sequential_vmap(function)
+    in_turn: Any = jax.custom_batching.custom_vmap(function)
+
+    @in_turn.def_vmap
+    def _(_: int, is_mapped: Any, *arguments: Any) -> tuple[T, Any]:
+        batched = functools.partial(_in_turn, in_turn, jax.tree.leaves(is_mapped))
+        result = on_own_members(batched, is_mapped, arguments)
+        return result, jax.tree.map(lambda _: True, result)
+
     return lambda *arguments: lax.platform_dependent(*arguments, cpu=in_turn, default=function)
+
+
+def _in_turn(function: Callable[..., T], is_mapped: list[bool], *arguments: Any) -> T:
+    leaves, structure = jax.tree.flatten(arguments)
+    own, shared = _parted(leaves, is_mapped)
+    return lax.map(lambda own: function(*structure.unflatten(_merged(own, shared))), own)
+
+
+def _parted(leaves: list[Any], is_mapped: list[bool]) -> tuple[list[Any], list[Any]]:
+    pairs = list(zip(leaves, is_mapped, strict=True))
+    return [x if flag else None for x, flag in pairs], [None if flag else x for x, flag in pairs]
+
+
+def _merged(own: list[Any], shared: list[Any]) -> list[Any]:
+    return [b if a is None else a for a, b in zip(own, shared, strict=True)]

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.core import eval_context
 
 from probjax._core.arrays import is_missing, is_traced
+from probjax._core.meshes import to_host
 
 # Probabilities typed with a few digits are renormalised; anything further off is a mistake.
 SUM_TOLERANCE = 1e-4
@@ -59,12 +60,12 @@ def require(
             verdicts.append(lax.cond(quick(*arrays), lambda: True, lambda: jnp.all(holds(*arrays))))
     elif not is_traced(arrays):
         with eval_context():
-            passed = np.asarray(jax.jit(holds)(*arrays))
+            passed = to_host(jax.jit(holds)(*arrays))
         if not passed.all():
             index = tuple(int(i) for i in np.unravel_index(passed.argmin(), passed.shape))
             if explain is not None:
                 raise ValueError(f"{name} must {demand}, but {explain(*index)}")
-            entry = np.asarray(arrays[0])[index]
+            entry = to_host(arrays[0])[index]
             text = " ".join(np.array2string(np.asarray(entry), threshold=9, precision=6).split())
             raise ValueError(f"{name} must {demand}, but {name}{list(index) or ''} is {text}")
 

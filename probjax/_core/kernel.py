@@ -15,12 +15,15 @@ from jax import Array, lax
 from probjax._core import checks, hardware
 from probjax._core.arguments import STANDARD, Argument, Static
 from probjax._core.arrays import is_traced, under_transformation
+from probjax._core.meshes import Placement, inspect_off_mesh
 from probjax._core.spoil import spoil_unless
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _FINE, _UNCONVERGED, _INVALID = range(3)
+# The arguments whose leading axis, of points or of sequences, the devices of a mesh can share.
+_DATA = "x", "observations"
 
 
 class _Report(NamedTuple):
@@ -81,6 +84,8 @@ def kernel(
         signature = inspect.signature(body)
         defaults = {name: p.default for name, p in signature.parameters.items()}
         table = {name: kinds.get(name) or STANDARD[name] for name in defaults}
+        data = [place for place, name in enumerate(table) if name in _DATA]
+        by_row = any(kind.keeps_rows for kind in table.values())
 
         def check(values: list[Any], verdicts: list[Array] | None) -> dict[str, Any]:
             arguments = dict(zip(table, values, strict=True))
@@ -92,8 +97,12 @@ def kernel(
                         arguments[name] = table[name].check(name, value, arguments)
             return arguments
 
+        def check_again(values: list[Any]) -> None:
+            with jax.ensure_compile_time_eval():
+                check(_in_one_precision(values), None)
+
         @full_precision
-        def compiled(values: list[Any]) -> tuple[R, Array, list[_Report], list[_Report]]:
+        def checked(values: list[Any]) -> tuple[R, Array, list[_Report], list[_Report]]:
             verdicts, convergence, refusals = [], [], []
             arguments = check(_in_one_precision(values), verdicts)
             tokens = _convergence.set(convergence), _refusals.set(refusals)
@@ -108,6 +117,11 @@ def kernel(
             causes = [report for report in convergence if report.message.value]
             return spoil_unless(valid, result), status, causes, refusals
 
+        def compiled(values: list[Any], placement: Placement | None) -> tuple:
+            if placement is None:
+                return checked(values)
+            return placement.run(checked, values, by_row=by_row)
+
         usual, with_options = jax.jit(compiled), jax.jit(compiled, compiler_options=cpu_options)
 
         @functools.wraps(body)
@@ -121,12 +135,15 @@ def kernel(
                 values.append(None if optional and value is None else kind.convert(name, value))
             tuning = None if under_transformation() else hardware.certain_tuning()
             run = with_options if cpu_options and tuning == hardware.CPU else usual
+            placement = Placement.of(values, [values[place] for place in data])
             with hardware.assuming(tuning):
-                result, status, causes, refusals = run(values)
+                result, status, causes, refusals = run(values, placement)
             status = None if is_traced(status) else np.asarray(status)
             if status is None or status == _INVALID:
-                with jax.ensure_compile_time_eval():
-                    check(_in_one_precision(values), None)
+                if placement is None:
+                    check_again(values)
+                else:
+                    inspect_off_mesh(check_again, values)
                 if status is not None and (refusal := _first_failure(refusals)):
                     raise ValueError(refusal)
             elif status == _UNCONVERGED:

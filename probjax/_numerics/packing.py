@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from probjax._core.batching import any_in_batch
 from probjax._core.hardware import tuned
+from probjax._core.sharding import Layout, layout_of
 from probjax._numerics.gaussian import column_moments
 from probjax._numerics.linalg import smallest_variance
 from probjax._numerics.scan import sum_terms
@@ -30,12 +31,14 @@ class Window(NamedTuple):
         weights: each step's, which is its sequence's; 0 for the steps left over.
         times: each step's place in its sequence.
         cuts: the last steps of sequences, and all those left over. None for a single sequence.
+        layout: how the devices of a mesh share a stack.
     """
 
     rows: Any
     weights: Float[Array, " T"]
     times: Int[Array, " T"]
     cuts: Bool[Array, " T"] | None
+    layout: Layout = Layout()
 
     @property
     def start_weights(self) -> Array:
@@ -51,17 +54,28 @@ class Window(NamedTuple):
         return jnp.where(self.is_last, 0, self.weights)
 
 
-def unpacked(batch: Any, weights: Array) -> Window:
-    """A window for each sequence of a batch that has no padding."""
+def _unpacked(batch: Any, weights: Array) -> Window:
     shape = jax.tree.leaves(batch)[0].shape[:2]
     times = jnp.arange(shape[1], dtype=jnp.int32)
-    return Window(
-        batch, jnp.broadcast_to(weights[:, None], shape), jnp.broadcast_to(times, shape), None
-    )
+    weights, times = jnp.broadcast_to(weights[:, None], shape), jnp.broadcast_to(times, shape)
+    return Window(batch, weights, times, None)
+
+
+def unpacked(batch: Any, weights: Array) -> Window:
+    """A window for each sequence of a kernel's batch, which has no padding."""
+    return _unpacked(batch, weights)._replace(layout=layout_of(batch))
 
 
 def pack(batch: Any, lengths: Array | None, weights: Array) -> Window:
-    """Fill windows with the sequences of `batch` [B, T, ...]. Spare windows weigh nothing."""
+    """Fill windows with the sequences of a kernel's `batch` [B, T, ...], each device with its own.
+
+    Spare windows weigh nothing.
+    """
+    layout = layout_of(batch)
+    return layout.map(lambda own: _pack(*own), (batch, lengths, weights))._replace(layout=layout)
+
+
+def _pack(batch: Any, lengths: Array | None, weights: Array) -> Window:
     number, longest = jax.tree.leaves(batch)[0].shape[:2]
     # Room for two of the longest keeps a ragged window at least half full.
     ragged_steps = min(max(number * longest // _MIN_WINDOWS, _MIN_WINDOW_STEPS), _WINDOW_STEPS // 8)
@@ -71,7 +85,7 @@ def pack(batch: Any, lengths: Array | None, weights: Array) -> Window:
     num_windows = -(-number // per_window)
     size = -(-number // num_windows) * longest
     if lengths is None and size == longest:
-        return unpacked(batch, weights)
+        return _unpacked(batch, weights)
     lengths = jnp.where(weights > 0, longest if lengths is None else lengths, 0).astype(jnp.int32)
 
     def place(start: Array, length: Array) -> tuple[Array, Array]:
@@ -125,11 +139,32 @@ def _joined(windows: Window, at_once: int) -> Window:
     return joined._replace(cuts=joined.cuts | (joined.weights == 0))
 
 
-def typical_log_density(rows: Array, weights: Array) -> Float[Array, ""]:
-    """The part of a step's log density that is due to units, judged on a window's first rows.
+def sum_shards(function: Callable[..., T], windows: Window, *shared: Any) -> T:
+    """Add up `function(own windows, *shared)` over the devices whose windows have weight."""
+    if not windows.layout.axes:
+        return function(windows, *shared)
+
+    def term(*arguments: Any) -> T:
+        is_used = (arguments[0].weights[:, 0] > 0).any()
+        return _zeros_unless(is_used, lambda arguments: function(*arguments), arguments)
+
+    return windows.layout.sum(term, windows._replace(layout=Layout()), *shared)
+
+
+def typical_log_density(windows: Window) -> Float[Array, ""]:
+    """The part of a step's log density that is due to units, judged on each device's first rows.
 
     With it taken out, a total is a small number in any unit, so that small gains show.
     """
+
+    def judge(own: Window) -> tuple[Array, Array]:
+        level = _level(own.rows[0], own.weights[0])
+        return level, jnp.ones_like(level)
+
+    return jnp.divide(*sum_shards(judge, windows))
+
+
+def _level(rows: Array, weights: Array) -> Array:
     rows, weights = lax.stop_gradient((rows[:_SAMPLED_STEPS], weights[:_SAMPLED_STEPS]))
     if not jnp.issubdtype(rows.dtype, jnp.floating):
         return jnp.zeros((), weights.dtype)
@@ -139,7 +174,7 @@ def typical_log_density(rows: Array, weights: Array) -> Float[Array, ""]:
     return -(~jnp.isnan(rows)).mean(0, dtype=rows.dtype) @ logs / 2
 
 
-def _zeros_unless(needed: Array, function: Callable[[Array], T], argument: Array) -> T:
+def _zeros_unless(needed: Array, function: Callable[[Any], T], argument: Any) -> T:
     function = jax.jit(function)
     shapes = jax.eval_shape(function, argument)
     return lax.cond(

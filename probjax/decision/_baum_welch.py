@@ -1,5 +1,6 @@
 """The two halves of an EM iteration over logged episodes, and their loop."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jaxtyping import Float
 from probjax._core.pytree import Additive
 from probjax._numerics.chain import run_smoother
 from probjax._numerics.em import Algorithm, Fit, run_em
-from probjax._numerics.packing import Window, sum_windows
+from probjax._numerics.packing import Window, sum_shards, sum_windows
 from probjax.decision._history import as_chain
 from probjax.decision._world import World
 from probjax.hmm._emission import frequencies, kept_positive
@@ -36,6 +37,10 @@ class Statistics(Additive):
 
 def expect(world: World, windows: Window, names: frozenset[str]) -> tuple[dict[str, Array], Array]:
     """The counts of the named fields, and the log-likelihood. Rows are (observations, actions)."""
+    return sum_shards(functools.partial(_expect, names), windows, world)
+
+
+def _expect(names: frozenset[str], windows: Window, world: World) -> tuple[dict[str, Array], Array]:
     sources = {
         "initial": "initial_slope",
         "transitions": "transition_slope",

@@ -15,6 +15,7 @@ from probjax._core.arrays import as_symbols, is_traced
 from probjax._core.batching import update_if
 from probjax._core.kernel import kernel, raise_unless, warn_unless
 from probjax._core.sequences import or_ones
+from probjax._core.sharding import layout_of
 from probjax._numerics.chain import filter_wide
 from probjax._numerics.em import ADVICE, Fit, best_start
 from probjax._numerics.packing import Window, pack
@@ -190,12 +191,15 @@ def _windows(
 def _refuse_impossible(
     total: Array, world: World, observations: Array, actions: Array, weights: Array
 ) -> None:
-    def is_impossible(episode: tuple[Array, Array]) -> Array:
-        chain = as_chain(lax.stop_gradient(world), *episode)
-        return filter_wide(chain, frozenset({"terms"}))[0].terms == -jnp.inf
+    def is_impossible(episodes: tuple[Array, Array], world: World) -> Array:
+        def terms(episode: tuple[Array, Array]) -> Array:
+            return filter_wide(as_chain(world, *episode), frozenset({"terms"}))[0].terms
+
+        return lax.map(terms, episodes) == -jnp.inf
 
     def locate() -> Array:
-        faults = lax.map(is_impossible, (observations, actions)) & (weights > 0)[:, None]
+        episodes, fixed = (observations, actions), lax.stop_gradient(world)
+        faults = layout_of(episodes).map(is_impossible, episodes, fixed) & (weights > 0)[:, None]
         return jnp.where(faults.any(), faults.argmax(), -1).astype(jnp.int32)
 
     place = update_if(~jnp.isfinite(total), locate, jnp.int32(-1))

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from probjax._core.arguments import count, one_of
 from probjax._core.batching import update_if
 from probjax._core.kernel import kernel
+from probjax._core.sharding import layout_of
 from probjax._numerics.linalg import columns, symmetrize
 from probjax._numerics.mixing import mix
 from probjax._numerics.scan import map_chunks
@@ -21,7 +22,7 @@ from probjax.gmm._scores import Scorer, is_complete, scorer_with_gaps, with_scor
 _SAMPLE_CHUNK = 1024
 
 
-@kernel(model=_model.PINNED_MODEL, x=_model.POINTS)
+@kernel(model=_model.PINNED_MODEL, x=_model.SCORED_POINTS)
 def log_prob(model: GMM, x: Float[Array, "N D"]) -> Float[Array, " N"]:
     """The log density of each point, over the coordinates that are not NaN.
 
@@ -149,11 +150,14 @@ def _log_probs(model: GMM, x: Array) -> Array:
 def _per_point(model: GMM, x: Array, pick: Callable[[Array, Array, Array], Array]) -> Array:
     """`pick(posterior probabilities, log densities, deviations)`, a chunk of points at a time."""
 
-    def run(score: Scorer, size: int) -> Array:
-        def answer(x: Array) -> Array:
-            scores = score(columns(x))
-            return pick(*mix(model.weights, scores.log_densities), scores.deviations)
+    def answers(x: Array) -> Array:
+        def run(score: Scorer, size: int) -> Array:
+            def answer(x: Array) -> Array:
+                scores = score(columns(x))
+                return pick(*mix(model.weights, scores.log_densities), scores.deviations)
 
-        return map_chunks(answer, x, size)
+            return map_chunks(answer, x, size)
 
-    return with_scorer(unpinned(model), 1.0, is_complete(x), run)
+        return with_scorer(unpinned(model), 1.0, is_complete(x), run)
+
+    return layout_of(x).map(answers, x)

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from probjax._core.arguments import NON_NEGATIVE, count, one_of, some_of
 from probjax._core.batching import update_if
 from probjax._core.kernel import kernel, warn_unless
+from probjax._core.sharding import layout_of
 from probjax._numerics.em import ADVICE, Algorithm, Fit, best_start, run_em
 from probjax.gmm import _model
 from probjax.gmm._expectation import expect
@@ -51,7 +52,7 @@ def e_step(
     >>> (e_step(model, [-9, -8]) + e_step(model, [9])).counts.tolist()
     [2.0, 1.0]
     """
-    return expect(model, Points(x, weights, labels), is_complete(x))
+    return Points(x, weights, labels, layout_of(x)).summed(_expect, model, is_complete(x))
 
 
 @kernel(
@@ -118,7 +119,8 @@ def em(
     constraints = Constraints(covariance or covariance_type(model), frozenset(learn))
     if "covs" in learn:
         model = with_covariance(model, constraints.covariance)
-    result = _em(model, Points(x, weights, labels), ridge, constraints, max_iters, tol, progress)
+    points = Points(x, weights, labels, layout_of(x))
+    result = _em(model, points, ridge, constraints, max_iters, tol, progress)
     warn_unless(result.converged | (tol == 0))
     return result
 
@@ -146,7 +148,7 @@ def fit(
     >>> sorted(result.model.means.round(3).tolist())
     [[1.0], [20.0]]
     """
-    points, constraints = Points(x, weights), Constraints(covariance)
+    points, constraints = Points(x, weights, None, layout_of(x)), Constraints(covariance)
     fixed_points, fixed_ridge = lax.stop_gradient((points, jnp.asarray(ridge)))
 
     def start(key: PRNGKeyArray) -> GMM:
@@ -185,7 +187,7 @@ def fit_labeled(
     >>> fit_labeled([0, 2, 17, 23], [0, 0, 1, 1], 2, covariance="spherical")
     GMM(weights=[0.5, 0.5], means=[[ 1.], [20.]], covs=[1., 9.])
     """
-    points = Points(x, weights, labels)
+    points = Points(x, weights, labels, layout_of(x))
     model = from_partition(points, num_components, covariance, jnp.asarray(ridge))
 
     def fill_gaps() -> tuple[GMM, Array]:
@@ -231,6 +233,10 @@ def _em(
     return result.shifted(-offset)
 
 
+def _expect(points: Points, model: GMM, *options: Array) -> Statistics:
+    return expect(model, points, *options)
+
+
 def _step(constraints: Constraints, model: GMM, problem: _Problem) -> tuple[GMM, Array]:
-    stats = expect(model, problem.points, problem.complete, problem.units)
+    stats = problem.points.summed(_expect, model, problem.complete, problem.units)
     return maximize(model, stats, problem.ridge, constraints, problem.start), stats.log_likelihood

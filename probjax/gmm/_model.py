@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,6 +15,9 @@ from probjax._core.arrays import as_data, as_floats, as_indices
 from probjax._core.pytree import Additive, Model
 from probjax._numerics.gaussian import checked_cov, outer
 from probjax._numerics.linalg import diagonal, symmetrize
+from probjax._core.sharding import Layout
+
+T = TypeVar("T")
 
 
 class GMM(Model):
@@ -55,6 +59,11 @@ class Points(NamedTuple):
     x: Array
     weights: Array | None = None
     labels: Array | None = None
+    layout: Layout = Layout()
+
+    def summed(self, function: Callable[..., T], *shared: Any) -> T:
+        """Add up `function(own points, *shared)` over the devices that hold them."""
+        return self.layout.sum(function, self._replace(layout=Layout()), *shared)
 
 
 def variances(model: GMM) -> Float[Array, "K D"]:
@@ -217,7 +226,8 @@ def _has_no_pins(x: Array, pins: Array, values: Array) -> Array:
 MODEL = Argument(instance_of(GMM), _check_model)
 PINNED_MODEL = Argument(instance_of(GMM), functools.partial(_check_model, pins=True))
 POINTS = Argument(as_data, _check_points)
-POSSIBLE_POINTS = Argument(as_data, _check_possible_points)
+SCORED_POINTS = POINTS._replace(keeps_rows=True)
+POSSIBLE_POINTS = Argument(as_data, _check_possible_points, keeps_rows=True)
 POSSIBLE_POINT = Argument(as_floats, _check_possible_point)
 TRAINING_POINTS = Argument(as_data, _check_training_points)
 WEIGHTS = Argument(as_floats, _check_weights)

@@ -1,16 +1,23 @@
 """Starting points for EM: k-means++ partitions, and the mixture that a partition implies."""
 
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from probjax._core.sharding import Layout
 from probjax._numerics.gaussian import column_moments, weighted_moments
 from probjax._numerics.linalg import columns, inner
 from probjax._numerics.scan import map_chunks, sum_chunks
 from probjax.gmm._maximization import Constraints, maximize
 from probjax.gmm._model import GMM, Points, Statistics
 from probjax.gmm._scores import chunk_size
+
+T = TypeVar("T")
 
 _MAX_LLOYD_STEPS = 20
 # Lloyd's method stops once no centre moves by more than this many standard deviations.
@@ -29,13 +36,22 @@ def from_partition(points: Points, size: int, covariance: str, ridge: Array) -> 
     model = pooled.replace(means=lax.stop_gradient(_class_means(points, pooled.means)))
     full = covariance in ("full", "tied")
 
-    def moments(chunk: Points, is_new: Array) -> tuple[Array, Array, Array]:
-        deviations = _zero_gaps(columns(chunk.x) - model.means[..., None])
+    def moments(means: Array, chunk: Points, is_new: Array) -> tuple[Array, Array, Array]:
+        deviations = _zero_gaps(columns(chunk.x) - means[..., None])
         return weighted_moments(_memberships(chunk, is_new, size), deviations, full=full)
 
-    counts, sums, squares = sum_chunks(moments, points, chunk_size(model.means.size))
+    counts, sums, squares = _sum_about(moments, points, model.means)
     stats = Statistics(counts, sums, squares, jnp.zeros_like(counts[0]))
     return maximize(model, stats, ridge, Constraints(covariance), pooled)
+
+
+def _sum_about(terms: Callable[[Array, Points, Array], T], points: Points, centres: Array) -> T:
+    """Add up `terms(centres, chunk, is_new)` over all chunks of points."""
+
+    def total(points: Points, centres: Array) -> T:
+        return sum_chunks(functools.partial(terms, centres), points, chunk_size(centres.size))
+
+    return points.summed(total, centres)
 
 
 def _column_moments(points: Points) -> tuple[Float[Array, " D"], Float[Array, " D"]]:
@@ -48,15 +64,15 @@ def k_means(key: PRNGKeyArray, points: Points, size: int) -> Int[Array, " N"]:
     mean, variance = _column_moments(points)
     points = points._replace(x=(points.x - mean) * lax.rsqrt(variance))
 
-    def label(centres: Array) -> Array:
+    def label(x: Array, centres: Array) -> Array:
         def nearest(x: Array) -> Array:
             return _distances(columns(x), centres).argmin(0).astype(jnp.int32)
 
-        return map_chunks(nearest, points.x, chunk_size(centres.size))
+        return map_chunks(nearest, x, chunk_size(centres.size))
 
     def lloyd_step(state: tuple) -> tuple:
         centres, _, _, step = state
-        labels = label(centres)
+        labels = points.layout.map(label, points.x, centres)
         moved = _class_means(points._replace(labels=labels), centres)
         return moved, labels, jnp.abs(moved - centres).max() > _LLOYD_TOLERANCE, step + 1
 
@@ -72,8 +88,8 @@ def _seeds(key: PRNGKeyArray, points: Points, size: int) -> Float[Array, "K D"]:
 
     def add_seed(nearest: Array, draw: tuple[Array, Array]) -> tuple[Array, Array]:
         uniforms, is_first = draw
-        cumulative = jnp.cumsum(jnp.where(is_first, weights, weights * nearest))
-        chosen = jnp.searchsorted(cumulative, cumulative[-1] * (1 - uniforms))
+        masses = jnp.where(is_first, weights, weights * nearest)
+        chosen = _quantiles(masses, 1 - uniforms, points.layout)
         trials = _zero_gaps(points.x[jnp.where(is_first, chosen[0], chosen)])
         distances = jnp.minimum(nearest, _distances(x, trials))
         best = (distances @ weights).argmin()
@@ -83,6 +99,18 @@ def _seeds(key: PRNGKeyArray, points: Points, size: int) -> Float[Array, "K D"]:
     return lax.scan(add_seed, jnp.full_like(weights, jnp.inf), draws)[1]
 
 
+def _quantiles(masses: Float[Array, " N"], shares: Array, layout: Layout) -> Array:
+    """The first indices at which the running sum of `masses` reaches `shares` of the total."""
+    if not layout.axes:
+        cumulative = jnp.cumsum(masses)
+        return jnp.searchsorted(cumulative, cumulative[-1] * shares)
+    # A search would gather the sums, so each device counts those of its own that fall short.
+    within = layout.map(jnp.cumsum, masses).reshape(layout.num_shards, -1)
+    before = jnp.cumsum(jnp.pad(within[:-1, -1], (1, 0)))
+    cumulative = before[:, None] + within
+    return (cumulative < cumulative.max() * shares[:, None, None]).sum((1, 2))
+
+
 def _distances(x: Float[Array, "D N"], centres: Float[Array, "K D"]) -> Float[Array, "K N"]:
     return jnp.square(_zero_gaps(x - centres[..., None])).sum(1)
 
@@ -90,14 +118,14 @@ def _distances(x: Float[Array, "D N"], centres: Float[Array, "K D"]) -> Float[Ar
 def _class_means(points: Points, guesses: Float[Array, "K D"]) -> Float[Array, "K D"]:
     """The mean of what is seen of each class, or the guess where nothing is."""
 
-    def sums(chunk: Points, is_new: Array) -> tuple[Array, Array]:
+    def sums(guesses: Array, chunk: Points, is_new: Array) -> tuple[Array, Array]:
         members, x = _memberships(chunk, is_new, len(guesses)), columns(chunk.x)
         deviations = _zero_gaps(x - guesses[..., None])
         return (members[:, None] * deviations).sum(-1), inner(
             members, (~jnp.isnan(x)).astype(x.dtype)
         )
 
-    totals, counts = sum_chunks(sums, points, chunk_size(guesses.size))
+    totals, counts = _sum_about(sums, points, guesses)
     return guesses + totals / jnp.where(counts > 0, counts, 1)
 
 

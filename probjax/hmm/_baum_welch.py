@@ -11,7 +11,7 @@ from jaxtyping import Float
 from probjax._core.pytree import Additive
 from probjax._numerics.chain import Chain, run_smoother
 from probjax._numerics.em import Algorithm, Fit, run_em
-from probjax._numerics.packing import Window, sum_windows, typical_log_density
+from probjax._numerics.packing import Window, sum_shards, sum_windows, typical_log_density
 from probjax.hmm._emission import Options, frequencies, kept_positive
 from probjax.hmm._model import HMM
 
@@ -62,6 +62,10 @@ def plan_for(model: HMM, names: Iterable[str] | None, covariance: str | None) ->
 def expect(
     model: HMM, windows: Window, level: Array | None = None, *, emission: bool = True
 ) -> Statistics:
+    return sum_shards(functools.partial(_expect, emission=emission), windows, model, level)
+
+
+def _expect(windows: Window, model: HMM, level: Array | None, *, emission: bool) -> Statistics:
     source = model.emission.source()
     wanted = frozenset(["initial_slope", "transition_slope"] + ["tally"] * emission)
 
@@ -105,7 +109,7 @@ def baum_welch(
     progress: bool = False,
 ) -> Fit[HMM]:
     model = model.replace(emission=model.emission.constrained(Options(*plan, ridge)))
-    level = typical_log_density(windows.rows[0], windows.weights[0])
+    level = typical_log_density(windows)
     algorithm = Algorithm(
         functools.partial(_step, plan), _scales, _repair, lambda problem: problem.ridge == 0
     )

@@ -12,6 +12,7 @@ from probjax._core import checks
 from probjax._core.arguments import Arguments, count
 from probjax._core.arrays import as_array, is_missing, is_traced
 from probjax._core.sequences import as_batch
+from probjax._core.sharding import layout_of
 from probjax.gmm._model import GMM, Points
 from probjax.gmm._starts import from_partition, k_means
 from probjax.hmm._continuous import Gaussian, Mixture
@@ -40,7 +41,7 @@ def as_points(batch: Array, weights: Float[Array, " B"]) -> Points:
     """The steps of a batch. Those with nothing observed weigh nothing."""
     rows = batch.reshape(-1, *batch.shape[2:])
     is_seen = ~is_missing(rows).reshape(len(rows), -1).all(1)
-    return Points(rows, jnp.repeat(weights, batch.shape[1]) * is_seen)
+    return Points(rows, jnp.repeat(weights, batch.shape[1]) * is_seen, None, layout_of(batch))
 
 
 def random_start(key: PRNGKeyArray, points: Points, shape: Shape) -> HMM:

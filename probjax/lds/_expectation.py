@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from probjax._core.pytree import Additive, Pytree
 from probjax._numerics.linalg import columns, inner, sum_last
-from probjax._numerics.packing import Window, sum_windows
+from probjax._numerics.packing import Window, sum_shards, sum_windows
 from probjax._numerics.scan import entry, sum_chunks
 from probjax.lds._adjoint import Spreads, Vectors
 from probjax.lds._model import LDS, varying_fields
@@ -62,7 +62,10 @@ def expect(model: LDS, windows: Window, centre: Array, level: Array | int = 0) -
 
     `level` is taken from each step's log density.
     """
+    return sum_shards(_expect, windows, model, centre, level)
 
+
+def _expect(windows: Window, model: LDS, centre: Array, level: Array | int) -> Statistics:
     def statistics(window: Window) -> Statistics:
         return _statistics(model, _smooth(model, window), centre, level)
 

@@ -108,7 +108,7 @@ def em(
         or_ones(weights, observations, observations.dtype),
     )
     windows = _windows(model, observations, controls, lengths, weights)
-    level = typical_log_density(windows.rows[0][0], windows.weights[0])
+    level = typical_log_density(windows._replace(rows=windows.rows[0]))
     squares = jnp.zeros(()) if controls is None else (controls**2).max((0, 1))
     problem = _Problem(timed, windows, level, squares)
     start = {name: getattr(model, name) for name in chosen}, model.initial_mean

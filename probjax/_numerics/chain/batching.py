@@ -1,5 +1,6 @@
 """How a pass over one sequence runs under `vmap`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from probjax._core.batching import all_in_batch
+from probjax._core.batching import all_in_batch, on_own_members
 from probjax._core.kernel import full_precision
 from probjax._numerics.chain.problem import Chain
 
@@ -35,7 +36,7 @@ def run_batchable(
         apart = jax.jit(jax.vmap(run, (jax.tree.map(lambda x: 0 if x else None, batched[0]),)))
 
         def together(chain: Chain) -> R:
-            length = chain.rows.shape[1]
+            number, length = chain.rows.shape[:2]
             groups = -(-number // max(_GROUP_STEPS // length, 1))
             size = -(-number // groups)
             cuts = jnp.tile(jnp.arange(length) == length - 1, size)
@@ -64,9 +65,10 @@ def run_batchable(
         own_steps = all(jax.tree.leaves((batched[0].rows, batched[0].choices)))
         own_model = any(jax.tree.leaves(batched[0]._replace(rows=None, choices=None)))
         if number == 0 or own_model or not own_steps:
-            result = apart(chain)
+            run_batch = apart
         else:
-            result = lax.platform_dependent(chain, cpu=together, default=apart)
+            run_batch = functools.partial(lax.platform_dependent, cpu=together, default=apart)
+        result = on_own_members(run_batch, batched, (chain,))
         return result, jax.tree.map(lambda _: True, result)
 
     return general(chain)
