@@ -1,5 +1,6 @@
 """Conversion of what users pass into arrays, on the host, before anything is compiled."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -7,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer, eval_context
 from jax.extend.core import get_opaque_trace_state
+
+from probjax._core.meshes import eagerly, is_spread, on_automatic_axes, to_host
 
 # Rounding may be this share of a column's variation: it then adds 0.25% to its variance.
 _MAX_ROUNDING = 0.05
@@ -58,7 +61,10 @@ def is_missing(array: Any) -> Any:
 
 def is_small(integers: Any) -> bool:
     """Whether they are known to be exact in float32."""
-    return not is_traced(integers) and bool(np.abs(integers).max(initial=0) <= 2**24)
+    if is_traced(integers):
+        return False
+    with eagerly():
+        return bool(abs(on_automatic_axes(integers)).max(initial=0) <= 2**24)
 
 
 def as_floats(name: str, value: Any) -> Any:
@@ -80,11 +86,12 @@ def as_indices(name: str, value: Any) -> Any:
     if isinstance(array, Tracer):
         indices = array.astype(np.int32)
         return jnp.where(indices == array, indices, np.iinfo(np.int32).min)
-    array = np.asarray(array)
-    with np.errstate(invalid="ignore"):
+    array = array if is_spread(array) else np.asarray(array)
+    with eagerly(), np.errstate(invalid="ignore"):
         indices = array.astype(np.int32)
-    if (indices != array).any():
-        raise ValueError(f"{name} must hold integer indices, but has {array[indices != array][0]}")
+        if (indices != array).any():
+            wrong = to_host(array)[to_host(indices != array)]
+            raise ValueError(f"{name} must hold integer indices, but has {wrong[0]}")
     return indices
 
 
@@ -92,9 +99,23 @@ def as_symbols(name: str, value: Any) -> Any:
     """Indices, with -1 for NaN."""
     array = as_array(name, value)
     if array.dtype.kind == "f":
-        numpy = jnp if is_traced(array) else np
-        array = numpy.nan_to_num(numpy.asarray(array), nan=-1, posinf=np.inf, neginf=-np.inf)
+        numpy = jnp if is_traced(array) or is_spread(array) else np
+        with contextlib.nullcontext() if is_traced(array) else eagerly():
+            array = numpy.nan_to_num(numpy.asarray(array), nan=-1, posinf=np.inf, neginf=-np.inf)
     return as_indices(name, array)
+
+
+def count_indices(indices: Any, lengths: Any) -> int:
+    """One more than the largest of concrete indices, not counting a batch's padding or gaps."""
+    indices = on_automatic_axes(indices)
+    numpy = jnp if is_spread(indices) else np
+    with eagerly():
+        indices = numpy.asarray(indices)
+        counts = numpy.isfinite(indices)
+        if lengths is not None and indices.ndim > 1 and np.shape(lengths) == indices.shape[:1]:
+            is_real = numpy.arange(indices.shape[1]) < to_host(lengths)[:, None]
+            counts &= is_real.reshape(is_real.shape + (1,) * (indices.ndim - 2))
+        return int(indices.max(initial=0, where=counts)) + 1
 
 
 def as_data(name: str, value: Any, *, ordered: bool = False) -> Any:
@@ -107,17 +128,21 @@ def as_data(name: str, value: Any, *, ordered: bool = False) -> Any:
     rounded = floats.dtype == np.float32 and array.dtype != np.float32
     if rounded and array.ndim and array.size and not isinstance(array, Tracer):
         shape = (-1, *array.shape[1:][-1:])
-        _check_detail(name, np.reshape(array, shape), np.reshape(floats, shape), ordered)
+        with eagerly():
+            rows = on_automatic_axes(array).reshape(shape)
+            _check_detail(name, rows, ordered)
     return floats
 
 
-def _check_detail(name: str, exact: np.ndarray, rounded: np.ndarray, ordered: bool) -> None:
+def _check_detail(name: str, exact: Any, ordered: bool) -> None:
     stride = len(exact) // _SAMPLED_ROWS + 1
-    rows, rounded_rows = (_columns(array[::stride]) for array in (exact, rounded))
+    sample = to_host(exact[::stride])
+    with np.errstate(over="ignore"):
+        rows, rounded_rows = _columns(sample), _columns(sample.astype(np.float32))
     error = _mean_size(rounded_rows, rows)
     variation = _mean_size(rows, np.roll(rows, rows.shape[1] // 2, axis=1))
     if ordered:
-        following = _columns(exact[1::stride])
+        following = _columns(to_host(exact[1::stride]))
         steps = _mean_size(following, rows[:, : following.shape[1]])
         variation = np.where(steps > 0, steps, variation)
     # Variation at the level of float64's own rounding is a constant, not detail.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from probjax._core.sharding import likely_layout
+from probjax._core.sharding import likely_layout, outside_vmap
 
 T = TypeVar("T")
 
@@ -73,9 +73,11 @@ def on_own_members(batched: Callable[..., T], is_mapped: Any, arguments: tuple) 
     """
     leaves, structure = jax.tree.flatten(arguments)
     own, shared = _parted(leaves, jax.tree.leaves(is_mapped))
-    return likely_layout(own).map(
-        lambda *parts: batched(*structure.unflatten(_merged(*parts))), own, shared
-    )
+    layout = likely_layout(own)
+    with outside_vmap():
+        return layout.map(
+            lambda *parts: batched(*structure.unflatten(_merged(*parts))), own, shared
+        )
 
 
 def map_members(function: Callable[..., T], axes: Any, arguments: tuple) -> T:

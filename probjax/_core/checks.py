@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.core import eval_context
 
 from probjax._core.arrays import is_missing, is_traced
-from probjax._core.meshes import to_host
+from probjax._core.meshes import eagerly, is_spread, to_host
 
 # Probabilities typed with a few digits are renormalised; anything further off is a mistake.
 SUM_TOLERANCE = 1e-4
@@ -60,13 +60,16 @@ def require(
             verdicts.append(lax.cond(quick(*arrays), lambda: True, lambda: jnp.all(holds(*arrays))))
     elif not is_traced(arrays):
         with eval_context():
-            passed = to_host(jax.jit(holds)(*arrays))
-        if not passed.all():
+            found = jax.jit(holds)(*arrays)
+            is_fine = found.all() if is_spread(found) else np.asarray(found).all()
+        if not is_fine:
+            passed = to_host(found)
             index = tuple(int(i) for i in np.unravel_index(passed.argmin(), passed.shape))
             if explain is not None:
                 raise ValueError(f"{name} must {demand}, but {explain(*index)}")
-            entry = to_host(arrays[0])[index]
-            text = " ".join(np.array2string(np.asarray(entry), threshold=9, precision=6).split())
+            with eagerly():
+                entry = to_host(arrays[0][index] if index else arrays[0])
+            text = " ".join(np.array2string(entry, threshold=9, precision=6).split())
             raise ValueError(f"{name} must {demand}, but {name}{list(index) or ''} is {text}")
 
 

@@ -22,8 +22,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _FINE, _UNCONVERGED, _INVALID = range(3)
-# The arguments whose leading axis, of points or of sequences, the devices of a mesh can share.
-_DATA = "x", "observations"
+# Devices can share the points, sequences or states of the first of these that a kernel has.
+_DATA = "x", "observations", "model"
 
 
 class _Report(NamedTuple):
@@ -84,7 +84,7 @@ def kernel(
         signature = inspect.signature(body)
         defaults = {name: p.default for name, p in signature.parameters.items()}
         table = {name: kinds.get(name) or STANDARD[name] for name in defaults}
-        data = [place for place, name in enumerate(table) if name in _DATA]
+        data = [list(table).index(name) for name in _DATA if name in table][:1]
         by_row = any(kind.keeps_rows for kind in table.values())
 
         def check(values: list[Any], verdicts: list[Array] | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ Every loop and gather would have to agree with both, so a kernel sheds them on t
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -49,11 +50,18 @@ class Placement(NamedTuple):
             mesh = next((mesh for mesh in meshes if mesh is not _NO_MESH), None)
         if mesh is None:
             return None
-        return cls(mesh, next(filter(None, map(_row_axes, jax.tree.leaves(data))), ()))
+        # Automatic axes do not show in a tracer. They may split its rows, unless it is a sweep.
+        is_sweep = any(map(_is_batch_on_mesh, jax.tree.leaves(arguments)))
+        axes = (_row_axes(leaf, may_guess=not is_sweep) for leaf in jax.tree.leaves(data))
+        return cls(mesh, next(filter(None, axes), ()))
 
     def enter(self, arguments: T) -> T:
-        inner = NamedSharding(_automatic(self.mesh), PartitionSpec())
-        return jax.sharding.reshard(arguments, inner) if self.mesh.explicit_axes else arguments
+        def enter(array: Any) -> Any:
+            # Under vmap, a derivative cannot be resharded back to no mesh at all.
+            array = array if is_spread(array) else _relabelled(array, self.mesh)
+            return moved(array, _automatic(self.mesh), PartitionSpec())
+
+        return jax.tree.map(enter, arguments) if self.mesh.explicit_axes else arguments
 
     def leave(self, results: T, *, by_row: bool = False) -> T:
         """Along explicit axes they are replicated or, `by_row`, split like the data."""
@@ -79,15 +87,17 @@ def _mesh_of(leaf: Any) -> AbstractMesh:
     return placed.mesh.abstract_mesh if isinstance(placed, NamedSharding) else _NO_MESH
 
 
-def _row_axes(array: Any) -> tuple[str, ...]:
-    if _mesh_of(array) is _NO_MESH or array.ndim == 0:
+def _is_batch_on_mesh(leaf: Any) -> bool:
+    return getattr(leaf, "batch_dim", None) is not None and is_spread(leaf)
+
+
+def _row_axes(array: Any, *, may_guess: bool) -> tuple[str, ...]:
+    if not is_spread(array) or array.ndim == 0:
         return ()
     placed = jax.typeof(array).sharding if isinstance(array, Tracer) else array.sharding
     if axes := placed.spec and placed.spec[0]:
         return axes if isinstance(axes, tuple) else (axes,)
-    # Automatic axes do not show in a tracer. Under vmap they more likely split the batch.
-    is_hidden = isinstance(array, Tracer) and getattr(array, "batch_dim", None) is None
-    return placed.mesh.auto_axes if is_hidden else ()
+    return placed.mesh.auto_axes if may_guess and isinstance(array, Tracer) else ()
 
 
 def _automatic(mesh: AbstractMesh) -> AbstractMesh:
@@ -103,29 +113,59 @@ def _unmarked(arrays: T, varying: frozenset[str]) -> T:
         # The transpose of this cast adds up the devices' derivatives in an array that they share.
         if missing := tuple(varying - _varying(array)):
             array = lax.pcast(array, missing, to="varying")
-        return _mark.bind(array, before=varying, after=frozenset())
+        return _relabelled(array, get_abstract_mesh())
 
     return jax.tree.map(unmark, arrays) if varying else arrays
 
 
 def _marked(arrays: T, varying: frozenset[str]) -> T:
-    if not varying:
-        return arrays
-    return jax.tree.map(lambda x: _mark.bind(x, before=frozenset(), after=varying), arrays)
+    mark = functools.partial(_relabelled, mesh=get_abstract_mesh(), varying=varying)
+    return jax.tree.map(mark, arrays) if varying else arrays
 
 
-def _marked_type(array: ShapedArray, before: frozenset[str], after: frozenset[str]) -> ShapedArray:
-    placed = array.sharding.update(mesh=get_abstract_mesh())
-    return array.update(sharding=placed, manual_axis_type=ManualAxisType(varying=after))
+def moved(array: Any, target: AbstractMesh, spec: PartitionSpec) -> Any:
+    """A traced array on the same mesh with other types of axes."""
+    mesh = _mesh_of(array)
+    if target.empty or mesh is _NO_MESH or mesh == target:
+        return array
+    if mesh.manual_axes != target.manual_axes:
+        return _relabelled(array, target)
+    return jax.sharding.reshard(array, NamedSharding(target, spec))
 
 
-# The identity, which changes only the axes along which an array is said to vary.
-_mark = Primitive("mark_varying")
-_mark.def_impl(lambda array, **_: array)
-_mark.def_abstract_eval(_marked_type)
-mlir.register_lowering(_mark, lambda _, array, **__: [array])
-batching.defvectorized(_mark)
-ad.deflinear2(_mark, lambda slope, _, before, after: [_mark.bind(slope, before=after, after=before)])
+def _relabelled(array: Any, mesh: Any, varying: frozenset[str] = frozenset()) -> Any:
+    before = jax.typeof(array).sharding.mesh, _varying(array)
+    with use_abstract_mesh(before[0]):
+        return _relabel.bind(array, before=before, after=(mesh, varying))
+
+
+def _relabelled_type(array: ShapedArray, before: tuple, after: tuple) -> ShapedArray:
+    placed = NamedSharding(after[0], PartitionSpec())
+    return array.update(sharding=placed, manual_axis_type=ManualAxisType(varying=after[1]))
+
+
+def _relabelled_back(slope: Any, _: Any, before: tuple, after: tuple) -> list[Any]:
+    return [slope if before[0].empty else _relabelled(slope, *before)]
+
+
+# The identity, which changes only the mesh in an array's type and the axes along which it varies.
+_relabel = Primitive("relabel")
+_relabel.def_impl(lambda array, **_: array)
+_relabel.def_abstract_eval(_relabelled_type)
+mlir.register_lowering(_relabel, lambda _, array, **__: [array])
+batching.defvectorized(_relabel)
+ad.deflinear2(_relabel, _relabelled_back)
+
+
+def without_explicit_mesh() -> Any:
+    """A context for tracing a function that will run inside a kernel."""
+    mesh = get_abstract_mesh()
+    return use_abstract_mesh(_NO_MESH if mesh.explicit_axes else mesh)
+
+
+def is_spread(array: Any) -> bool:
+    """Whether it lies on a mesh, and so should not be brought to the host."""
+    return _mesh_of(array) is not _NO_MESH
 
 
 def on_automatic_axes(array: Any) -> Any:
@@ -162,7 +202,7 @@ def inspect_off_mesh(function: Callable[[Any], Any], arguments: Any) -> None:
 
 
 def to_host(array: Any) -> np.ndarray:
-    """A small concrete array in NumPy, even if other processes hold parts of it."""
+    """A concrete array in NumPy, even if other processes hold parts of it."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         with eagerly():
             array = jax.device_put(array, array.sharding.update(spec=PartitionSpec()))  # pyright: ignore

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax import Array, lax
+from jax._src import core as jax_core
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
 
@@ -59,14 +61,41 @@ class Layout(NamedTuple):
         return jax.tree.map(functools.partial(jnp.sum, axis=0), stacked)
 
 
+def is_on_mesh(array: Array) -> bool:
+    """Whether the compiler may have to divide an operation on `array` among devices."""
+    return bool(jax.typeof(array).sharding.mesh.auto_axes)
+
+
+def replicated(array: Array) -> Array:
+    """`array`, whole on every device. Otherwise XLA may gather a larger one that meets it."""
+    if not is_on_mesh(array):
+        return array
+    whole = NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec())
+    return lax.with_sharding_constraint(array, whole)
+
+
 def likely_layout(rows: Any) -> Layout:
-    """The layout of traced arrays whose type shows a mesh, but not how they lie on it."""
-    leaves = jax.tree.leaves(rows)
-    for leaf in leaves:
+    """The layout of traced arrays, whose type shows their mesh but not how they lie on it."""
+    for leaf in jax.tree.leaves(rows):
         mesh = jax.typeof(leaf).sharding.mesh
         if mesh.auto_axes:
-            return Layout(mesh, mesh.auto_axes).dividing(len(leaf))
+            known = tuple(axis for axis in mesh.auto_axes if axis in _vmapped_axes())
+            return Layout(mesh, known or mesh.auto_axes).dividing(len(leaf))
     return Layout()
+
+
+def _vmapped_axes() -> frozenset[str]:
+    """The explicit axes that split the batch of an enclosing `vmap`."""
+    return getattr(jax_core.get_axis_env(), "explicit_mesh_axis_names", frozenset())
+
+
+def outside_vmap() -> Any:
+    """A context for a batching rule, which sees the whole batch and may split it.
+
+    JAX hides the batch's explicit axes from `shard_map` even there, and has no public way out.
+    """
+    hidden = _vmapped_axes()
+    return jax_core.remove_explicit_mesh_axis_names(hidden) if hidden else contextlib.nullcontext()
 
 
 _given: contextvars.ContextVar[Layout] = contextvars.ContextVar("layout")
@@ -83,5 +112,5 @@ def given(layout: Layout) -> Iterator[None]:
 
 
 def layout_of(data: Any) -> Layout:
-    """The layout of a kernel's points or sequences. Call it in the body, not in a later rule."""
+    """The layout of a kernel's points, sequences or states. Call it in the body, not in a rule."""
     return _given.get(Layout()).dividing(len(jax.tree.leaves(data)[0]))

@@ -18,6 +18,7 @@ from jax.tree_util import Partial
 from probjax._core.arguments import Arguments
 from probjax._core.arrays import under_transformation
 from probjax._core.kernel import full_precision
+from probjax._core.meshes import without_explicit_mesh
 from probjax._numerics.program import Program, trace
 
 P = ParamSpec("P")
@@ -59,7 +60,8 @@ def opened(function: Callable[..., Any], *examples: Any, with_derivative: bool =
         structures.append(structure)
         return leaves
 
-    program, closure = trace(flat, examples, with_derivative=with_derivative)
+    with without_explicit_mesh():
+        program, closure = trace(flat, examples, with_derivative=with_derivative)
     dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves((closure, examples)))
     return Partial(_Opened(program, dtypes, structures[0]), closure)
 

@@ -14,6 +14,9 @@ import numpy as np
 from jax import Array
 from jax.core import eval_jaxpr
 from jax.extend.core import Literal, subjaxprs
+from jax.sharding import PartitionSpec, get_abstract_mesh
+
+from probjax._core.meshes import moved
 
 # These hold rules of transformation, as Python functions that are made anew for every trace.
 _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
@@ -28,9 +31,14 @@ class Program:
     def __init__(self, traced: Any, derivative: Any = None) -> None:
         self._traced, self._key = traced, _describe((traced, derivative), {})
         self._hash = hash(self._key)
+        meshes = get_abstract_mesh(), *(aval.sharding.mesh for aval in traced.in_avals)
+        self._mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
     def __call__(self, x: Any, closure: list[Array]) -> list[Array]:
-        return eval_jaxpr(self._traced.jaxpr, self._traced.consts, *closure, *jax.tree.leaves(x))
+        pairs = zip([*closure, *jax.tree.leaves(x)], self._traced.in_avals, strict=True)
+        inputs = [moved(array, self._mesh, traced.sharding.spec) for array, traced in pairs]
+        results = eval_jaxpr(self._traced.jaxpr, self._traced.consts, *inputs)
+        return [moved(result, get_abstract_mesh(), PartitionSpec()) for result in results]
 
     def __hash__(self) -> int:
         return self._hash

@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, count, instance_of, some_of
-from probjax._core.arrays import as_symbols, is_traced
+from probjax._core.arrays import as_symbols, count_indices, is_traced
 from probjax._core.batching import update_if
 from probjax._core.kernel import kernel, raise_unless, warn_unless
 from probjax._core.sequences import or_ones
@@ -119,10 +118,7 @@ def _counted_in(source: str, option: str) -> Callable[[Arguments], int]:
         indices, lengths = given[source], given.get("lengths")
         if is_traced((indices, lengths)):
             raise TypeError(f"{option} must be given when the {source} or lengths are traced")
-        indices = np.asarray(as_symbols(source, indices))
-        if lengths is not None and indices.ndim == 2 and np.shape(lengths) == indices.shape[:1]:
-            indices = indices[np.arange(indices.shape[1]) < np.asarray(lengths)[:, None]]
-        return int(indices.max(initial=0)) + 1
+        return count_indices(as_symbols(source, indices), lengths)
 
     return infer
 

@@ -47,7 +47,7 @@ def posterior(model: GMM, x: Float[Array, "N D"]) -> Float[Array, "N K"]:
     >>> posterior(GMM([0.5, 0.5], [-1, 1], [1, 1]), [0]).tolist()
     [[0.5, 0.5]]
     """
-    return _per_point(model, x, lambda probs, *_: probs.T)
+    return _per_point(model, x, lambda _, probs, *__: probs.T)
 
 
 @kernel(model=_model.PINNED_MODEL, n=count(0))
@@ -104,7 +104,7 @@ def impute(model: GMM, x: Float[Array, "N D"]) -> Float[Array, "N D"]:
     [[2.0, 1.0]]
     """
 
-    def expected(probs: Array, _: Array, deviations: Array) -> Array:
+    def expected(model: GMM, probs: Array, _: Array, deviations: Array) -> Array:
         return (probs[:, None] * (model.means[..., None] + deviations)).sum(0).T
 
     # The probabilities sum to 1 only to rounding, and a pinned value must stay exact.
@@ -144,20 +144,20 @@ def bic(
 
 
 def _log_probs(model: GMM, x: Array) -> Array:
-    return _per_point(model, x, lambda _, log_probs, __: log_probs)
+    return _per_point(model, x, lambda model, probs, log_probs, _: log_probs)
 
 
-def _per_point(model: GMM, x: Array, pick: Callable[[Array, Array, Array], Array]) -> Array:
-    """`pick(posterior probabilities, log densities, deviations)`, a chunk of points at a time."""
+def _per_point(model: GMM, x: Array, pick: Callable[[GMM, Array, Array, Array], Array]) -> Array:
+    """`pick(model, posterior probabilities, log densities, deviations)`, chunk by chunk."""
 
-    def answers(x: Array) -> Array:
+    def answers(x: Array, model: GMM) -> Array:
         def run(score: Scorer, size: int) -> Array:
             def answer(x: Array) -> Array:
                 scores = score(columns(x))
-                return pick(*mix(model.weights, scores.log_densities), scores.deviations)
+                return pick(model, *mix(model.weights, scores.log_densities), scores.deviations)
 
             return map_chunks(answer, x, size)
 
         return with_scorer(unpinned(model), 1.0, is_complete(x), run)
 
-    return layout_of(x).map(answers, x)
+    return layout_of(x).map(answers, x, model)

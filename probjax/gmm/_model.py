@@ -13,9 +13,9 @@ from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, instance_of
 from probjax._core.arrays import as_data, as_floats, as_indices
 from probjax._core.pytree import Additive, Model
+from probjax._core.sharding import Layout
 from probjax._numerics.gaussian import checked_cov, outer
 from probjax._numerics.linalg import diagonal, symmetrize
-from probjax._core.sharding import Layout
 
 T = TypeVar("T")
 

@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, PRNGKeyArray
 
 from probjax._core import checks
 from probjax._core.arguments import Arguments, count
-from probjax._core.arrays import as_array, is_missing, is_traced
+from probjax._core.arrays import as_array, count_indices, is_missing, is_traced
 from probjax._core.sequences import as_batch
 from probjax._core.sharding import layout_of
 from probjax.gmm._model import GMM, Points
@@ -83,8 +82,12 @@ def _mixture(key: PRNGKeyArray, points: Points, shape: Shape) -> Mixture:
     labels = k_means(key, points, size)
     ridge = jnp.array(_START_RIDGE)
     clusters = from_partition(points._replace(labels=labels), size, shape.covariance, ridge)
-    pairs = jnp.zeros((size, size), clusters.weights.dtype)
-    pairs = pairs.at[labels[:-1], labels[1:]].add(jnp.asarray(points.weights)[1:])
+
+    def count_pairs(moves: tuple[Array, Array, Array]) -> Array:
+        return jnp.zeros((size, size), clusters.weights.dtype).at[moves[:2]].add(moves[2])
+
+    arrivals = jnp.where(jnp.arange(len(labels)) > 0, jnp.asarray(points.weights), 0)
+    pairs = points.layout.sum(count_pairs, (jnp.roll(labels, 1), labels, arrivals))
     shares = clusters.weights + _START_RIDGE / size
     affinities = (pairs + pairs.T) / jnp.outer(shares, shares)
 
@@ -123,10 +126,7 @@ def _count_symbols(given: Arguments) -> int | None:
     symbols, lengths = given["observations"], given.get("lengths")
     if is_traced((symbols, lengths)):
         raise TypeError("num_symbols must be given when the observations are traced")
-    symbols = np.asarray(as_array("observations", symbols))
-    if lengths is not None and symbols.ndim > 1 and np.shape(lengths) == symbols.shape[:1]:
-        symbols = symbols[np.arange(symbols.shape[1]) < np.asarray(lengths)[:, None]]
-    return int(symbols[np.isfinite(symbols)].max(initial=0)) + 1
+    return count_indices(as_array("observations", symbols), lengths)
 
 
 NUM_SYMBOLS = count(1)._replace(infer=_count_symbols)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from probjax._core.batching import update_if
+from probjax._core.sharding import is_on_mesh, replicated
 from probjax._numerics.linalg import dot, fold, min_last, sum_last
 
 T = TypeVar("T")
@@ -129,16 +130,17 @@ class Dynamics(NamedTuple):
                 lambda part: part, sum_last(lambda w, s: w * take(x, s), weights, successors)
             )
 
-        # A scatter runs on one core, so a large one is split in two.
-        cuts = [len(probs) // 2] if probs.size > _SHARED_WORK else []
+        # A scatter runs on one core, so a large one is split in two, unless devices share it.
+        cuts = [len(probs) // 2] if probs.size > _SHARED_WORK and not is_on_mesh(probs) else []
         parts = jnp.split(weights, cuts), [part.ravel() for part in jnp.split(successors, cuts)]
 
         def push(x: Array) -> Array:
+            zeros = jnp.zeros_like(x)
             arrivals = [
-                jnp.zeros_like(x).at[places].add((w * y[:, None, None]).ravel(), **IN_BOUNDS)
+                zeros.at[places].add((w * y[:, None, None]).ravel(), **IN_BOUNDS)
                 for w, places, y in zip(*parts, jnp.split(x, cuts), strict=True)
             ]
-            return fold(jnp.add, lax.optimization_barrier(arrivals))
+            return fold(jnp.add, lax.optimization_barrier(list(map(replicated, arrivals))))
 
         return push
 
@@ -149,7 +151,10 @@ class Dynamics(NamedTuple):
             moves = rows.sum(1)
         else:
             origins = jnp.arange(len(rows))[:, None, None]
-            moves = jnp.zeros_like(identity, rows.dtype).at[origins, self.successors].add(rows)
+            places = origins, replicated(self.successors)
+            moves = replicated(
+                jnp.zeros_like(identity, rows.dtype).at[places].add(replicated(rows))
+            )
         moves = jnp.where(identity, 0, moves)
         return jnp.where(identity, moves.sum(1), -moves)
 
@@ -164,6 +169,8 @@ def row_sums(probs: Float[Array, "*T S A B"]) -> Float[Array, "*T S A"]:
 
 def pick(table: Float[Array, "A S"], policy: Int[Array, " S"]) -> Float[Array, " S"]:
     """The entry of each state's action."""
+    if is_on_mesh(table):
+        return _at_actions(table.T, policy)[:, 0]
     states = jnp.arange(len(policy), dtype=policy.dtype)
     return take(table.reshape(-1), policy * len(policy) + states)
 
@@ -174,9 +181,16 @@ def pick_rows(arrays: T, policy: Int[Array, " S"]) -> T:
     def rows(array: Array) -> Array:
         if array.shape[1] == 1:
             return array
+        if is_on_mesh(array):
+            return _at_actions(array, policy)
         return take(array, (jnp.arange(len(policy), dtype=policy.dtype), policy))[:, None]
 
     return jax.tree.map(rows, arrays)
+
+
+def _at_actions(array: Array, policy: Int[Array, " S"]) -> Array:
+    """Only in this form can XLA tell that each state reads its own rows, on its own device."""
+    return jax.vmap(lambda rows, action: rows.at[action].get(**IN_BOUNDS))(array, policy)[:, None]
 
 
 def is_chosen(table: Array, policy: Int[Array, " S"]) -> Array:
@@ -194,4 +208,5 @@ def greedy(
 
 
 def take(array: Array, indices: Array | tuple[ArrayLike, ...]) -> Array:
+    array = replicated(array) if array.ndim == 1 else array
     return array.at[indices].get(**IN_BOUNDS)

@@ -1,12 +1,14 @@
 """How much rounding a backup holds, and a backup with almost none."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from probjax._core.sharding import layout_of
 from probjax._numerics.compensated import (
     accurate_depth,
     accurate_reduce,
@@ -67,17 +69,40 @@ def advantages(
     allowed = problem.rewards != -jnp.inf
     errors = jnp.where(allowed, errors, 0)
     contending = allowed & (estimates + 3 * errors >= estimates.max(0) - contention(problem))
-    size = max(min(_CHUNK // problem.dynamics.probs.shape[2], len(values) // 4), 1)
+    probs, successors, _ = problem.dynamics
+    rows = _Rows(probs, successors, problem.payments, problem.rewards.T, values)
+    own = rows, contending.T, estimates.T, errors.T
+    table, errors = layout_of(values).map(_recomputed, own, values, problem.discount)
+    return jnp.where(allowed, table.T, -jnp.inf), jnp.where(allowed, errors.T, 0)
+
+
+class _Rows(NamedTuple):
+    """What a backup reads of some states, besides the values of their successors."""
+
+    probs: Float[Array, "S A B"]
+    successors: Int[Array, "S A B"] | None
+    payments: Float[Array, "S A B"] | None
+    rewards: Float[Array, "S A"]
+    values: Float[Array, " S"]
+
+
+def _recomputed(
+    own: tuple[_Rows, Array, Array, Array], values: Array, discount: Array
+) -> tuple[Array, Array]:
+    """The estimates and errors [S, A] of one device's states, made exact where they contend."""
+    rows, (contending, estimates, errors) = own[0], (table.T for table in own[1:])
+    num_states = len(rows.values)
+    size = max(min(_CHUNK // rows.probs.shape[2], num_states // 4), 1)
     # The last chunk is filled up with the first pair, which it does no harm to recompute.
     pairs = jnp.flatnonzero(contending, size=contending.size + size).astype(jnp.int32)
 
     def recompute(chunk: Array, tables: tuple[Array, Array]) -> tuple[Array, Array]:
-        actions, states = divmod(lax.dynamic_slice_in_dim(pairs, chunk * size, size), len(values))
-        exact, error = _exact_advantages(problem, values, states, actions)
+        actions, states = divmod(lax.dynamic_slice_in_dim(pairs, chunk * size, size), num_states)
+        exact, error = _exact_advantages(rows, values, discount, states, actions)
         return tables[0].at[actions, states].set(exact), tables[1].at[actions, states].set(error)
 
     table, errors = lax.fori_loop(0, -(-contending.sum() // size), recompute, (estimates, errors))
-    return jnp.where(allowed, table, -jnp.inf), jnp.where(allowed, errors, 0)
+    return table.T, errors.T
 
 
 def payment_advantages(problem: Problem, values: Array) -> tuple[Float[Array, "S A B"], Array]:
@@ -96,9 +121,9 @@ def _capped(rewards: Array) -> Array:
 
 
 def _exact_advantages(
-    problem: Problem, values: Array, states: Int[Array, " N"], actions: Int[Array, " N"]
+    rows: _Rows, values: Array, discount: Array, states: Int[Array, " N"], actions: Int[Array, " N"]
 ) -> tuple[Float[Array, " N"], Float[Array, " N"]]:
-    arrays = problem.dynamics.probs, problem.dynamics.successors, problem.payments
+    arrays = rows.probs, rows.successors, rows.payments
     probs, successors, payments = jax.tree.map(lambda x: take(x, (states, actions)), arrays)
 
     def total(terms: list[Array]) -> tuple[Array, Array]:
@@ -114,11 +139,11 @@ def _exact_advantages(
     )
     sizes = jnp.full_like(mass[0], 3 * jnp.abs(values).max())
     if payments is None:
-        income = times(_capped(problem.rewards[actions, states]), mass)
+        income = times(_capped(rows.rewards.T[actions, states]), mass)
     else:
         income = total(exact_products(probs, _capped(payments)))
         sizes += (probs * jnp.abs(_capped(payments))).sum(1)
-    terms = [*times(problem.discount, future), *times(-values[states], mass), *income]
+    terms = [*times(discount, future), *times(-rows.values[states], mass), *income]
     high, low = accurate_sum(terms)
     roundoff = (accurate_depth(probs.shape[1]) + 20) * unit_roundoff(values)
     return (high + low) / (mass[0] + mass[1]), roundoff**2 * sizes
