@@ -101,7 +101,11 @@ def _row_axes(array: Any, *, may_guess: bool) -> tuple[str, ...]:
 
 
 def _automatic(mesh: AbstractMesh) -> AbstractMesh:
-    return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+    return (
+        mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+        if mesh.explicit_axes
+        else mesh
+    )
 
 
 def _varying(array: Any) -> frozenset[str]:
@@ -180,8 +184,14 @@ def on_automatic_axes(array: Any) -> Any:
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
     """Operations on concrete arrays run at once, whatever transformation or mesh is in force."""
-    with eval_context(), use_abstract_mesh(_NO_MESH):
-        yield
+    with eval_context():
+        mesh = get_abstract_mesh()
+        if not mesh.empty:
+            # Inside a trace, only a new array shows whether `jax.set_mesh` has named devices.
+            with use_abstract_mesh(_NO_MESH):
+                mesh = _automatic(_mesh_of(jax.numpy.add(0, 0)))
+        with use_abstract_mesh(mesh):
+            yield
 
 
 def inspect_off_mesh(function: Callable[[Any], Any], arguments: Any) -> None:
