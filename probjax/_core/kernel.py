@@ -15,7 +15,7 @@ from jax import Array, lax
 from probjax._core import checks, hardware
 from probjax._core.arguments import STANDARD, Argument, Static
 from probjax._core.arrays import is_traced, under_transformation
-from probjax._core.meshes import Placement, inspect_off_mesh
+from probjax._core.meshes import Placement, inspect_off_mesh, pinned
 from probjax._core.spoil import spoil_unless
 
 P = ParamSpec("P")
@@ -133,11 +133,13 @@ def kernel(
                 optional = defaults[name] is None
                 value = kind.infer(given) if optional and value is None else value
                 values.append(None if optional and value is None else kind.convert(name, value))
-            tuning = None if under_transformation() else hardware.certain_tuning()
+            is_plain = not under_transformation()
+            tuning = hardware.certain_tuning() if is_plain else None
             run = with_options if cpu_options and tuning == hardware.CPU else usual
             placement = Placement.of(values, [values[place] for place in data])
+            inputs = values if is_plain or placement is None else pinned(values)
             with hardware.assuming(tuning):
-                result, status, causes, refusals = run(values, placement)
+                result, status, causes, refusals = run(inputs, placement)
             status = None if is_traced(status) else np.asarray(status)
             if status is None or status == _INVALID:
                 if placement is None:

@@ -36,24 +36,32 @@ _NO_MESH = AbstractMesh((), ())
 
 @jax.tree_util.register_static
 class Placement(NamedTuple):
-    """The mesh of a call, and its axes that split the rows of the data."""
+    """Where a call runs.
+
+    Attributes:
+        mesh: that of the arguments.
+        axes: those of its axes that split the rows of the data.
+        stays_automatic: whether the results do. With no mesh set, JAX cannot start a derivative
+            outside `jit` from a result on explicit axes.
+    """
 
     mesh: AbstractMesh
     axes: tuple[str, ...]
+    stays_automatic: bool
 
     @classmethod
     def of(cls, arguments: Any, data: Any) -> "Placement | None":
         """None if there is no mesh, which must be quick to find out."""
-        mesh = get_abstract_mesh()
-        if mesh.empty:
-            meshes = map(_mesh_of, jax.tree.leaves(arguments))
-            mesh = next((mesh for mesh in meshes if mesh is not _NO_MESH), None)
-        if mesh is None:
+        leaves, in_force = jax.tree.leaves(arguments), get_abstract_mesh()
+        meshes = [_mesh_of(x) for x in leaves if is_spread(x)] if in_force.empty else [in_force]
+        if not meshes:
             return None
+        mesh = max(meshes, key=lambda mesh: len(mesh.explicit_axes))
         # Automatic axes do not show in a tracer. They may split its rows, unless it is a sweep.
-        is_sweep = any(map(_is_batch_on_mesh, jax.tree.leaves(arguments)))
+        is_sweep = any(map(_is_batch_on_mesh, leaves))
         axes = (_row_axes(leaf, may_guess=not is_sweep) for leaf in jax.tree.leaves(data))
-        return cls(mesh, next(filter(None, axes), ()))
+        is_eager = in_force.empty and any(map(_has_value_and_derivative, leaves))
+        return cls(mesh, next(filter(None, axes), ()), is_eager)
 
     def enter(self, arguments: T) -> T:
         def enter(array: Any) -> Any:
@@ -65,9 +73,11 @@ class Placement(NamedTuple):
 
     def leave(self, results: T, *, by_row: bool = False) -> T:
         """Along explicit axes they are replicated or, `by_row`, split like the data."""
+        if self.stays_automatic or not self.mesh.explicit_axes:
+            return results
         axes = tuple(axis for axis in self.axes if by_row and axis in self.mesh.explicit_axes)
         outer = NamedSharding(self.mesh, PartitionSpec(axes) if axes else PartitionSpec())
-        return jax.sharding.reshard(results, outer) if self.mesh.explicit_axes else results
+        return jax.sharding.reshard(results, outer)
 
     def run(self, body: Callable[[Any], tuple], arguments: Any, *, by_row: bool) -> tuple:
         """`body(arguments)` while tracing. Only its first result can be `by_row`."""
@@ -85,6 +95,10 @@ def _mesh_of(leaf: Any) -> AbstractMesh:
         return _NO_MESH if mesh.empty else mesh
     placed = getattr(leaf, "sharding", None)
     return placed.mesh.abstract_mesh if isinstance(placed, NamedSharding) else _NO_MESH
+
+
+def _has_value_and_derivative(leaf: Any) -> bool:
+    return isinstance(leaf, Tracer) and leaf.to_concrete_value() is not None
 
 
 def _is_batch_on_mesh(leaf: Any) -> bool:
@@ -170,6 +184,16 @@ def without_explicit_mesh() -> Any:
 def is_spread(array: Any) -> bool:
     """Whether it lies on a mesh, and so should not be brought to the host."""
     return _mesh_of(array) is not _NO_MESH
+
+
+def pinned(arguments: T) -> T:
+    """Name the devices of constants. Otherwise jax 0.10 may compile their `jit` for just one."""
+
+    def pin(leaf: Any) -> Any:
+        is_constant = is_spread(leaf) and not isinstance(leaf, Tracer)
+        return jax.device_put(leaf, leaf.sharding) if is_constant else leaf
+
+    return jax.tree.map(pin, arguments)
 
 
 def on_automatic_axes(array: Any) -> Any:

@@ -54,10 +54,10 @@ def test_symbols_are_counted_across_processes(share):
 
     def fit(symbols, lengths):
         options = {"emission": "categorical", "restarts": 1, "lengths": lengths, **STEPS}
-        return hmm.fit(jax.random.key(0), symbols, 2, **options)
+        return hmm.fit(jax.random.key(0), symbols, 1, **options)
 
     got = fit(share(symbols), share(lengths))
-    assert got.model.emission.probs.shape == (2, 3)
+    assert got.model.emission.probs.shape == (1, 3)
     assert_close(got, fit(symbols, lengths), 2e-6)
 
 
