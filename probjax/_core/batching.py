@@ -1,7 +1,7 @@
 """Branches and loops that stay cheap under `vmap`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -69,15 +69,35 @@ def skip_unless(flag: Array, compute: Callable[[], T], shortcut: T) -> T:
 def on_own_members(batched: Callable[..., T], is_mapped: Any, arguments: tuple) -> T:
     """`batched(*arguments)`, where each device of a mesh gets its own members of the batch.
 
-    A loop over the whole batch would make every device do all of it.
+    A loop over the whole batch would make every device do all of it. This is for batching rules,
+    and must not be differentiated.
     """
     leaves, structure = jax.tree.flatten(arguments)
-    own, shared = _parted(leaves, jax.tree.leaves(is_mapped))
-    layout = likely_layout(own)
-    with outside_vmap():
-        return layout.map(
-            lambda *parts: batched(*structure.unflatten(_merged(*parts))), own, shared
-        )
+    flags = jax.tree.leaves(is_mapped)
+    layout = likely_layout(_parted(leaves, flags)[0])
+    if not layout.axes:
+        return batched(*arguments)
+
+    def whole(*leaves: Any) -> T:
+        return batched(*structure.unflatten(leaves))
+
+    def split(*leaves: Any) -> T:
+        with outside_vmap():
+            return layout.map(lambda *parts: whole(*_merged(*parts)), *_parted(leaves, flags))
+
+    nestable = jax.custom_batching.custom_vmap(split)
+
+    @nestable.def_vmap
+    def _(_: int, is_outer: Any, *leaves: Any) -> tuple[T, Any]:
+        """Of nested batches, the devices share the outermost that they can."""
+        axes = tuple(0 if flag else None for flag in is_outer)
+        if likely_layout(_parted(leaves, is_outer)[0]).axes:
+            result = on_own_members(jax.vmap(whole, axes), is_outer, leaves)
+        else:
+            result = jax.vmap(split, axes)(*leaves)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return nestable(*leaves)
 
 
 def map_members(function: Callable[..., T], axes: Any, arguments: tuple) -> T:
@@ -115,7 +135,7 @@ def _in_turn(function: Callable[..., T], is_mapped: list[bool], *arguments: Any)
     return lax.map(lambda own: function(*structure.unflatten(_merged(own, shared))), own)
 
 
-def _parted(leaves: list[Any], is_mapped: list[bool]) -> tuple[list[Any], list[Any]]:
+def _parted(leaves: Sequence[Any], is_mapped: list[bool]) -> tuple[list[Any], list[Any]]:
     pairs = list(zip(leaves, is_mapped, strict=True))
     return [x if flag else None for x, flag in pairs], [None if flag else x for x, flag in pairs]
 
