@@ -10,6 +10,7 @@ from jax import Array
 
 from probjax._core import checks
 from probjax._core.arrays import as_floats, is_traced
+from probjax._core.meshes import RowAxis
 from probjax._core.pytree import Pytree
 
 Arguments = Mapping[str, Any]
@@ -22,13 +23,13 @@ class Argument(NamedTuple):
     `check(name, value, arguments)` runs while tracing, and returns the value in its standard
     shape. The earlier entries of `arguments` have been checked already.
     `infer(given)`, on the host, supplies a value that was left out from those that were given.
-    `keeps_rows` says that the result has a row for each of this argument's, on the same device.
+    `row_axis(rank)` is the axis of a result that stays split over a mesh as this argument is.
     """
 
     convert: Callable[[str, Any], Any]
     check: Callable[[str, Any, Arguments], Any] = lambda name, value, arguments: value
     infer: Callable[[Arguments], Any] = lambda given: None
-    keeps_rows: bool = False
+    row_axis: RowAxis | None = None
 
 
 @jax.tree_util.register_static

@@ -27,6 +27,11 @@ def under_transformation() -> bool:
         return state != get_opaque_trace_state()
 
 
+def _at_once(array: Any) -> Any:
+    """A context in which operations on a concrete array are not traced. NumPy needs none."""
+    return contextlib.nullcontext() if isinstance(array, np.ndarray | Tracer) else eagerly()
+
+
 def default_float() -> np.dtype:
     """float32, or float64 where the user has turned it on."""
     return jax.dtypes.canonicalize_dtype(np.float64)
@@ -63,7 +68,7 @@ def is_small(integers: Any) -> bool:
     """Whether they are known to be exact in float32."""
     if is_traced(integers):
         return False
-    with eagerly():
+    with _at_once(integers):
         return bool(abs(on_automatic_axes(integers)).max(initial=0) <= 2**24)
 
 
@@ -87,7 +92,7 @@ def as_indices(name: str, value: Any) -> Any:
         indices = array.astype(np.int32)
         return jnp.where(indices == array, indices, np.iinfo(np.int32).min)
     array = array if is_spread(array) else np.asarray(array)
-    with eagerly(), np.errstate(invalid="ignore"):
+    with _at_once(array), np.errstate(invalid="ignore"):
         indices = array.astype(np.int32)
         if (indices != array).any():
             wrong = to_host(array)[to_host(indices != array)]
@@ -100,7 +105,7 @@ def as_symbols(name: str, value: Any) -> Any:
     array = as_array(name, value)
     if array.dtype.kind == "f":
         numpy = jnp if is_traced(array) or is_spread(array) else np
-        with contextlib.nullcontext() if is_traced(array) else eagerly():
+        with _at_once(array):
             array = numpy.nan_to_num(numpy.asarray(array), nan=-1, posinf=np.inf, neginf=-np.inf)
     return as_indices(name, array)
 
@@ -109,7 +114,7 @@ def count_indices(indices: Any, lengths: Any) -> int:
     """One more than the largest of concrete indices, not counting a batch's padding or gaps."""
     indices = on_automatic_axes(indices)
     numpy = jnp if is_spread(indices) else np
-    with eagerly():
+    with _at_once(indices):
         indices = numpy.asarray(indices)
         counts = numpy.isfinite(indices)
         if lengths is not None and indices.ndim > 1 and np.shape(lengths) == indices.shape[:1]:
@@ -128,7 +133,7 @@ def as_data(name: str, value: Any, *, ordered: bool = False) -> Any:
     rounded = floats.dtype == np.float32 and array.dtype != np.float32
     if rounded and array.ndim and array.size and not isinstance(array, Tracer):
         shape = (-1, *array.shape[1:][-1:])
-        with eagerly():
+        with _at_once(array):
             rows = on_automatic_axes(array).reshape(shape)
             _check_detail(name, rows, ordered)
     return floats

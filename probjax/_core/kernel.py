@@ -84,8 +84,9 @@ def kernel(
         signature = inspect.signature(body)
         defaults = {name: p.default for name, p in signature.parameters.items()}
         table = {name: kinds.get(name) or STANDARD[name] for name in defaults}
-        data = [list(table).index(name) for name in _DATA if name in table][:1]
-        by_row = any(kind.keeps_rows for kind in table.values())
+        data = [name for name in _DATA if name in table][:1]
+        places = [list(table).index(name) for name in data]
+        row_axis = table[data[0]].row_axis if data else None
 
         def check(values: list[Any], verdicts: list[Array] | None) -> dict[str, Any]:
             arguments = dict(zip(table, values, strict=True))
@@ -120,7 +121,7 @@ def kernel(
         def compiled(values: list[Any], placement: Placement | None) -> tuple:
             if placement is None:
                 return checked(values)
-            return placement.run(checked, values, by_row=by_row)
+            return placement.run(checked, values, row_axis)
 
         usual, with_options = jax.jit(compiled), jax.jit(compiled, compiler_options=cpu_options)
 
@@ -136,7 +137,7 @@ def kernel(
             is_plain = not under_transformation()
             tuning = hardware.certain_tuning() if is_plain else None
             run = with_options if cpu_options and tuning == hardware.CPU else usual
-            placement = Placement.of(values, [values[place] for place in data])
+            placement = Placement.of(values, [values[place] for place in places])
             inputs = values if is_plain or placement is None else pinned(values)
             with hardware.assuming(tuning):
                 result, status, causes, refusals = run(inputs, placement)

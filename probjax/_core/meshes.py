@@ -30,6 +30,8 @@ from probjax._core import sharding
 from probjax._core.sharding import Layout
 
 T = TypeVar("T")
+# From the rank of a result, its axis that has an entry for each row of the data, if any.
+RowAxis = Callable[[int], int | None]
 
 _NO_MESH = AbstractMesh((), ())
 
@@ -63,30 +65,35 @@ class Placement(NamedTuple):
         is_eager = in_force.empty and any(map(_has_value_and_derivative, leaves))
         return cls(mesh, next(filter(None, axes), ()), is_eager)
 
-    def enter(self, arguments: T) -> T:
-        def enter(array: Any) -> Any:
-            # Under vmap, a derivative cannot be resharded back to no mesh at all.
-            array = array if is_spread(array) else _relabelled(array, self.mesh)
-            return moved(array, _automatic(self.mesh), PartitionSpec())
+    def run(self, body: Callable[[Any], tuple], arguments: Any, row_axis: RowAxis | None) -> tuple:
+        """`body(arguments)` while tracing.
 
-        return jax.tree.map(enter, arguments) if self.mesh.explicit_axes else arguments
-
-    def leave(self, results: T, *, by_row: bool = False) -> T:
-        """Along explicit axes they are replicated or, `by_row`, split like the data."""
-        if self.stays_automatic or not self.mesh.explicit_axes:
-            return results
-        axes = tuple(axis for axis in self.axes if by_row and axis in self.mesh.explicit_axes)
-        outer = NamedSharding(self.mesh, PartitionSpec(axes) if axes else PartitionSpec())
-        return jax.sharding.reshard(results, outer)
-
-    def run(self, body: Callable[[Any], tuple], arguments: Any, *, by_row: bool) -> tuple:
-        """`body(arguments)` while tracing. Only its first result can be `by_row`."""
+        Along explicit axes its results are replicated, but for the `row_axis` of the first.
+        """
         varying = frozenset().union(*map(_varying, jax.tree.leaves(arguments)))
         inner = _automatic(self.mesh)
         with use_abstract_mesh(inner), sharding.given(Layout(inner, self.axes)):
-            results = body(self.enter(_unmarked(arguments, varying)))
+            results = body(jax.tree.map(self._enter, _unmarked(arguments, varying)))
             first, *others = _marked(results, varying)
-        return self.leave(first, by_row=by_row), *self.leave(others)
+        first = jax.tree.map(lambda x: self._leave(x, row_axis and row_axis(x.ndim)), first)
+        return first, *jax.tree.map(self._leave, others)
+
+    def _enter(self, array: Any) -> Any:
+        if not self.mesh.explicit_axes:
+            return array
+        # Under vmap, a derivative cannot be resharded back to no mesh at all.
+        array = array if is_spread(array) else _relabelled(array, self.mesh)
+        return moved(array, _automatic(self.mesh), PartitionSpec())
+
+    def _leave(self, array: Any, axis: int | None = None) -> Any:
+        if self.stays_automatic or not self.mesh.explicit_axes:
+            return array
+        spec = PartitionSpec()
+        if axis is not None:
+            explicit = tuple(name for name in self.axes if name in self.mesh.explicit_axes)
+            names = Layout(self.mesh, explicit).dividing(array.shape[axis]).axes
+            spec = PartitionSpec(*[None] * axis, names or None)
+        return jax.sharding.reshard(array, NamedSharding(self.mesh, spec))
 
 
 def _mesh_of(leaf: Any) -> AbstractMesh:
@@ -198,7 +205,7 @@ def pinned(arguments: T) -> T:
 
 def on_automatic_axes(array: Any) -> Any:
     """A concrete array in the same place, with a type that any operation accepts."""
-    if not _mesh_of(array).explicit_axes:
+    if not (is_spread(array) and _mesh_of(array).explicit_axes):
         return array
     mesh, spec = array.sharding.mesh, array.sharding.spec
     with eagerly():

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from probjax._core.batching import update_if
+from probjax._core.sharding import replicated
 from probjax._numerics.series import (
     Linear,
     largest,
@@ -66,10 +67,11 @@ class Chain(NamedTuple):
 
     def matrix(self) -> Float[Array, "S S"]:
         """The matrix of x - sweep(x), with the level taken out."""
-        discounts = self.discounts
+        discounts = replicated(self.discounts)
         shares = jnp.full_like(discounts, self.levelled / len(discounts))
         mean_row = self.dynamics.stepper(discounts, backward=True)(shares)
-        return jnp.diag(1 - discounts) + discounts[:, None] * self.dynamics.departures() + mean_row
+        departures = discounts[:, None] * self.dynamics.departures()
+        return replicated(jnp.diag(1 - discounts) + departures + replicated(mean_row))
 
 
 def sweeps_per_factorization(dynamics: Dynamics) -> int | None:

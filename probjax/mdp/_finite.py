@@ -12,7 +12,8 @@ from probjax.mdp._induction import Stages, induct, replay
 from probjax.mdp._model import MDP, FiniteSolution, FiniteValues
 
 _finite = kernel(
-    model=MODEL,
+    # On a mesh, policies [T, S] and [T, S, A] stay with their states.
+    model=MODEL._replace(row_axis=lambda rank: 1 if rank > 1 else None),
     policy=POLICY,
     horizon=count(1),
     outcome=OUTCOME,

@@ -17,18 +17,20 @@ from probjax.mdp._stopping import MAX_ITERS, Settings
 
 _MAX_BACKUPS = 100_000
 _UNBOUNDED = "the value of state {} is unbounded: at discount 1, its rewards may never end"
+# On a mesh, tables [S, A] stay with their states.
+_MODEL = MODEL._replace(row_axis=lambda rank: 0 if rank == 2 else None)
 
 _solver = kernel(
     "raise max_iters or tol. At discount 1, very long episodes or a cycle whose rewards cancel "
     "can leave no error bound",
-    model=MODEL,
+    model=_MODEL,
     outcome=OUTCOME,
     temperature=ZERO_OR_POSITIVE,
     max_iters=count(1),
 )
 
 
-@kernel(model=MODEL, values=VALUES, outcome=OUTCOME)
+@kernel(model=_MODEL, values=VALUES, outcome=OUTCOME)
 def backup(
     model: MDP, values: Float[Array, " S"], *, outcome: str = "expected"
 ) -> Float[Array, "S A"]:

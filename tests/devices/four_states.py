@@ -18,7 +18,7 @@ def test_values_and_their_derivatives(kind):
     def solve(transitions, rewards):
         def first(probs):
             plan = mdp.solve(mdp.MDP(transitions.replace(probs=probs), rewards, 0.95))
-            return plan.values[0], (plan.values, plan.converged)
+            return plan.values[0], (plan.q_values, plan.converged)
 
         return jax.grad(first, has_aux=True)(transitions.probs)
 
@@ -28,6 +28,6 @@ def test_values_and_their_derivatives(kind):
 def test_a_policy_and_a_finite_horizon():
     def values(*arrays):
         model = mdp.MDP(*arrays, 0.9)
-        return mdp.evaluate(model, np.arange(SIZE) % 3), mdp.solve_finite(model, 4).values
+        return mdp.evaluate(model, np.arange(SIZE) % 3), mdp.solve_finite(model, 4)
 
     assert_as_on_one_device(values, ARRAYS, mesh_of(EXPLICIT), message=SIZE)

@@ -20,6 +20,16 @@ def test_schedules_that_close_over_a_hyper_parameter():
     assert_as_on_one_device(sweep, (RATES,), mesh_of(AUTO), message=1, tolerance=0)
 
 
+def test_keys_within_hyper_parameters():
+    env = envs.from_mdp(random_mdp(rng, 6, 3), np.full(6, 1 / 6), max_steps=10)
+
+    def seeds(rate):
+        run = jax.vmap(lambda key: rl.q_learning(key, env, 200, epsilon=rate).q_values)
+        return run(jax.random.split(KEY, 4))
+
+    assert_as_on_one_device(jax.vmap(seeds), (RATES,), mesh_of(EXPLICIT), message=1, tolerance=0)
+
+
 def test_discounts():
     model = random_mdp(rng, 8, 3, width=2)
     sweep = jax.vmap(lambda discount: mdp.solve(model.replace(discount=discount)).values)
