@@ -67,4 +67,14 @@ def normal(words: Array, dtype: jnp.dtype | None = None) -> Float[Array, "..."]:
 
 def below(words: Array, stop: Array | int) -> Int[Array, "..."]:
     """Whole numbers from 0 to `stop` - 1."""
-    return lax.mulhi(words, jnp.asarray(stop).astype(jnp.uint32)).astype(jnp.int32)
+    # jax 0.10 cannot compile `mulhi` for several devices.
+    by_halves = jax.__version_info__ < (0, 12) and not jax.sharding.get_abstract_mesh().empty
+    high = _high_word if by_halves else lax.mulhi
+    return high(words, jnp.asarray(stop).astype(jnp.uint32)).astype(jnp.int32)
+
+
+def _high_word(a: Array, b: Array) -> Array:
+    """The upper 32 bits of a product, from those of 16-bit halves."""
+    (a1, a0), (b1, b0) = ((x >> 16, x & 0xFFFF) for x in (a, b))
+    middle = a1 * b0 + (a0 * b0 >> 16)
+    return a1 * b1 + (middle >> 16) + (a0 * b1 + (middle & 0xFFFF) >> 16)

@@ -45,3 +45,11 @@ def test_the_extreme_words_stay_in_range_in_either_precision(float64):
         edge = stats.norm.ppf(2.0**-24)
         np.testing.assert_allclose(words.normal(EXTREMES, dtype), [edge, -edge], rtol=1e-5)
     assert words.below(EXTREMES, 7).tolist() == [0, 6]
+
+
+def test_whole_numbers_are_exact_on_a_mesh():
+    drawn, stops = np.random.default_rng(0).integers(2**32, size=(2, 1000), dtype=np.uint64)
+    drawn[0], stops = 2**32 - 1, stops // 2
+    with jax.set_mesh(jax.make_mesh((1,), ("data",), devices=jax.devices()[:1])):
+        got = words.below(drawn.astype(np.uint32), stops.astype(np.uint32))
+    np.testing.assert_array_equal(got, drawn * stops >> 32)
