@@ -11,13 +11,10 @@ from tests.models import hmm_sequence, points_near, random_gmm, random_hmm, rand
 from tests.support import with_gaps
 
 MODULES = gmm, hmm, lds, mdp, nonlinear, decision, pomdp, lqg, particle, envs, rl, bayes
-# These read Python objects or files, not arrays.
-NOT_KERNELS = {mdp.from_function, mdp.from_gymnasium, mdp.from_scipy}
+# These read Python objects, files or streams, not arrays.
+NOT_KERNELS = {mdp.from_function, mdp.from_gymnasium, mdp.from_scipy, envs.from_gymnax}
 NOT_KERNELS |= {pomdp.read, pomdp.read_header, pomdp.write}
-# These return whole environments or runs, and have their own tests of the same promises.
-TESTED_APART = {envs.from_pomdp, envs.from_lds, envs.from_gymnax, envs.DeepSea, envs.from_mdp}
-TESTED_APART |= {rl.q_learning, rl.sarsa, rl.td, rl.dqn, rl.pathwise, rl.reinforce_gradient}
-TESTED_APART |= {rl.reinforce, rl.actor_critic, rl.ppo, bayes.psrl, bayes.explore, bayes.prior}
+NOT_KERNELS |= {module.em_batches for module in (gmm, hmm, lds, decision)}
 ONLY_INTEGERS = {hmm.viterbi, hmm.sample_posterior, pomdp.act, particle.best_action}
 ONLY_INTEGERS |= {decision.best_action, decision.sample, decision.sample_trajectories}
 # This takes nothing that has a derivative.

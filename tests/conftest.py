@@ -30,7 +30,7 @@ def _paths(request):
 
 @pytest.fixture
 def no_fallback(monkeypatch):
-    """A parallel pass that is not sound is spoiled, so the sequential one cannot stand in for it."""
+    """An unsound parallel pass is spoiled, so the sequential one cannot stand in for it."""
 
     def spoiler(is_sound, x):
         return jnp.where(is_sound, 1, jnp.nan if x.dtype.kind == "f" else 0).astype(x.dtype)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from probjax._core import hardware
 from tests.calls import (
     DETERMINED,
     MODULES,
@@ -15,10 +16,10 @@ from tests.calls import (
     NOT_KERNELS,
     ONLY_INTEGERS,
     RETRACED,
-    TESTED_APART,
     calls,
 )
-from tests.support import assert_close, compiler_events
+from tests.calls_learning import DIFFERENTIABLE_RUNS, runs
+from tests.support import EAGER_GPU, assert_close, assert_fit_for_a_gpu, compiler_events, for_cuda
 
 
 def is_float(leaf):
@@ -60,7 +61,7 @@ def each_kernel(but=()):
 
 def test_every_public_function_is_covered():
     public = {getattr(module, name) for module in MODULES for name in module.__all__}
-    assert set(filter(inspect.isfunction, public)) == set(calls()) | NOT_KERNELS | TESTED_APART
+    assert set(filter(inspect.isfunction, public)) == set(calls()) | set(runs()) | NOT_KERNELS
 
 
 @each_kernel()
@@ -118,16 +119,30 @@ def test_derivatives_match_differences_in_float64(kernel):
     np.testing.assert_allclose(jax.grad(score)(0.0), want, rtol=2e-3)
 
 
-@each_kernel(but=NO_DERIVATIVE)
-def test_no_product_loses_precision_on_a_gpu(kernel):
-    arguments, options, _ = calls()[kernel]
+def assert_lowers_for_a_gpu(call, arguments, has_derivative=True):
+    """Plain, vmapped and differentiated, on the paths that large inputs take there."""
 
     def score(t):
-        return sum(x.sum() for x in answer(kernel(*nudged(arguments, t), **options)))
+        return sum(x.sum() for x in answer(call(nudged(arguments, t))))
 
-    text = (
-        jax.jit(jax.value_and_grad(score)).trace(0.0).lower(lowering_platforms=("cuda",)).as_text()
+    def every_way(arguments, batch):
+        slope = jax.grad(score)(0.0) if has_derivative else None
+        return call(arguments), jax.vmap(call)(batch), slope
+
+    batch = jax.tree.map(lambda x: jnp.stack([x, x]), arguments)
+    with hardware.assuming(EAGER_GPU):
+        assert_fit_for_a_gpu(for_cuda(every_way, arguments, batch))
+
+
+@each_kernel()
+def test_a_gpu_gets_no_callback_and_no_product_in_tf32(kernel):
+    arguments, options, _ = calls()[kernel]
+    assert_lowers_for_a_gpu(
+        lambda arguments: kernel(*arguments, **options), arguments, kernel not in NO_DERIVATIVE
     )
-    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert "callback" not in text
-    assert [line for line in products if "HIGHEST" not in line] == []
+
+
+@pytest.mark.parametrize("kernel", runs(), ids=lambda f: f.__name__)
+def test_nor_does_it_from_agents_and_environments(kernel):
+    call, arguments = runs()[kernel]
+    assert_lowers_for_a_gpu(call, arguments, kernel in DIFFERENTIABLE_RUNS)

@@ -26,6 +26,7 @@ class Tuning(NamedTuple):
         window_steps: windows of sequences are joined until they have so many steps.
         written_out_entries: up to this size, a sum over a short last axis is written term by
             term, which vectorises on a CPU. A GPU's own reduction reads memory in order.
+        successors: how many an MDP backup in doubled precision takes at once.
         alphas, beliefs: how many of each a POMDP backup compares at once.
         unroll: the steps of a rollout in one turn of its loop.
         episode_steps: the steps, of all episodes together, between checks on whether all are over.
@@ -39,6 +40,7 @@ class Tuning(NamedTuple):
     group_entries: int
     window_steps: int
     written_out_entries: float
+    successors: int
     alphas: int
     beliefs: int
     unroll: int
@@ -59,6 +61,7 @@ CPU = Tuning(
     group_entries=0,
     window_steps=0,
     written_out_entries=math.inf,
+    successors=CORE_ENTRIES,
     alphas=64,
     beliefs=256,
     unroll=1,
@@ -73,6 +76,7 @@ GPU = Tuning(
     group_entries=2**24,
     window_steps=2**18,
     written_out_entries=2**16,
+    successors=2**22,
     alphas=1024,
     beliefs=2048,
     unroll=4,

@@ -17,7 +17,6 @@ from probjax._numerics import extrapolation
 from probjax._numerics.fixed_point import fixed_point, known_value, solve_contraction
 
 M = TypeVar("M")
-N = TypeVar("N")
 
 # The derivative's series shrinks at EM's own rate, but is summed to full precision.
 _MAX_DERIVATIVE_TERMS = 20_000
@@ -29,6 +28,7 @@ _TRIAL_ITERS, _TRIAL_TOL = 50, 2e-4
 _JUDGED_ITERS = 24
 _TOTAL_ROUNDINGS = 2
 
+MAX_ITERS, TOL = 1000, 1e-6
 ADVICE = "raise max_iters or tol, or start elsewhere if the log-likelihood is not finite"
 
 
@@ -49,58 +49,85 @@ class Fit(Pytree, Generic[M]):
     num_iters: Int[Array, ""]
     converged: Bool[Array, ""]
 
-    def with_model(self, model: N) -> "Fit[N]":
-        return Fit(model, self.log_likelihood, self.history, self.num_iters, self.converged)
 
-    def shifted(self, nats: Array) -> "Fit[M]":
-        """The same fit with `nats` added to its log-likelihoods."""
-        return self.replace(log_likelihood=self.log_likelihood + nats, history=self.history + nats)
-
-
+@jax.tree_util.register_static
 class Algorithm(NamedTuple):
-    """One kind of EM. The functions close over nothing traced: all that is in `data`.
+    """One kind of EM. It improves an iterate, which is the model or the part of it being learned.
+    The functions close over nothing traced: all that is in the rows and the problem.
 
     Attributes:
-        step: (model, data) -> (the next model, the log-likelihood of `model`).
-        scales: (model, data) -> the natural size of each entry of the model, which frees
+        expect: (iterate, rows, problem) -> (statistics that add up over rows, the log-likelihood).
+        maximize: (iterate, statistics, problem) -> the next iterate.
+        scales: (iterate, problem) -> the natural size of each entry of the iterate, which frees
             extrapolation and the derivative from units.
-        repair: (an extrapolated model, the latest iterate) -> (a model near the first, whether it
-            is valid). Only an EM that has it is extrapolated.
-        ascends: data -> whether it is the likelihood itself that rises, and not a penalised one.
+        repair: (an extrapolated iterate, the latest) -> (one near the first, whether it is valid).
+            Only an EM that has it is extrapolated.
+        ascends: problem -> whether it is the likelihood itself that rises, not a penalised one.
+        assemble: (the given model, iterate) -> the fitted model.
     """
 
-    step: Callable[[Any, Any], tuple[Any, Array]]
+    expect: Callable[[Any, Any, Any], tuple[Any, Array]]
+    maximize: Callable[[Any, Any, Any], Any]
     scales: Callable[[Any, Any], Any]
     repair: Callable[[Any, Any], tuple[Any, Array]] | None = None
-    ascends: Callable[[Any], Array | bool] = lambda data: True
+    ascends: Callable[[Any], Array | bool] = lambda problem: True
+    assemble: Callable[[Any, Any], Any] = lambda given, fields: given.replace(**fields)
+
+    def step(self, iterate: Any, data: tuple[Any, Any]) -> tuple[Any, Array]:
+        """The next iterate, and the log-likelihood of this one. `data` is (rows, problem)."""
+        stats, total = self.expect(iterate, *data)
+        return self.maximize(iterate, stats, data[1]), total
 
 
-def run_em(
-    algorithm: Algorithm,
-    model: M,
-    data: Any,
-    num_observations: Array,
-    max_iters: int,
-    tol: Array | float,
-    progress: bool = False,
-) -> Fit[M]:
-    """Iterate from `model`, and differentiate the result as a fixed point.
+class Setup(NamedTuple):
+    """An EM that is ready to run.
+
+    Attributes:
+        given, start: the starting model, and its iterate.
+        rows, problem: the data, and all else that an iteration needs.
+        size: the weighted number of points or steps.
+        shift: what `expect` leaves out of the log-likelihood, so that small gains show in any unit.
+    """
+
+    algorithm: Algorithm
+    given: Any
+    start: Any
+    rows: Any
+    problem: Any
+    size: Array
+    shift: Array
+
+    def finished(self, fit: Fit) -> Fit:
+        """The user's `Fit`, from one of iterates."""
+        total, is_made = fit.log_likelihood, jnp.arange(len(fit.history)) < fit.num_iters
+        return fit.replace(
+            model=self.algorithm.assemble(self.given, fit.model),
+            log_likelihood=total + self.shift,
+            history=jnp.where(is_made, fit.history, total) + self.shift,
+        )
+
+
+def is_literal_zero(tol: Array | float) -> bool:
+    return not isinstance(tol, jax.Array) and tol == 0
+
+
+def run_em(setup: Setup, max_iters: int, tol: Array | float, progress: bool = False) -> Fit:
+    """Iterate, and differentiate the result as a fixed point.
 
     A literal `tol=0` asks for a number of steps rather than a fixed point, so those steps are
     what is differentiated.
     """
     bar = ProgressBar("EM", max_iters + 1) if progress else None
-    if not isinstance(tol, jax.Array) and tol == 0:
-        return _fixed_steps(algorithm, model, data, max_iters, bar)
-    fixed = lax.stop_gradient((model, data, num_observations, jnp.asarray(tol)))
-    fit = _iterate(algorithm, *fixed, max_iters, bar)
+    algorithm, data = setup.algorithm, (setup.rows, setup.problem)
+    if is_literal_zero(tol):
+        return setup.finished(_fixed_steps(algorithm, setup.start, data, max_iters, bar))
+    fit = _iterate(*lax.stop_gradient((setup, jnp.asarray(tol))), max_iters, bar)
     if bar:
         bar.close(fit.num_iters)
     solve = functools.partial(_solve_tangent, algorithm)
     model = fixed_point(lambda m, d: algorithm.step(m, d)[0], solve, fit.model, data)
     total = known_value(lambda pair: algorithm.step(*pair)[1], fit.log_likelihood, (model, data))
-    history = jnp.where(jnp.arange(max_iters + 1) < fit.num_iters, fit.history, total)
-    return Fit(model, total, history, fit.num_iters, fit.converged)
+    return setup.finished(fit.replace(model=model, log_likelihood=total))
 
 
 def best_start(
@@ -135,59 +162,70 @@ def _fixed_steps(
     return Fit(model, history[-1], history, jnp.int32(num_steps), jnp.array(False))
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
+    """The best fit so far, the iterate to try next, and the extrapolation's own state."""
+
     fit: Fit
     candidate: Any
     cycle: Any
     finished: Array
 
 
-def _iterate(
+def first_state(algorithm: Algorithm, start: Any, max_iters: int, dtype: Any) -> State:
+    history = jnp.full(max_iters + 1, -jnp.inf, dtype)
+    fit = Fit(start, history[0], history, jnp.int32(-1), jnp.array(False))
+    cycle = None if algorithm.repair is None else extrapolation.first_cycle(start, history[0])
+    return State(fit, start, cycle, jnp.array(False))
+
+
+def advance(
     algorithm: Algorithm,
-    model: M,
-    data: Any,
+    state: State,
+    following: Any,
+    total: Array,
+    problem: Any,
     size: Array,
     tol: Array,
-    max_iters: int,
-    bar: ProgressBar | None,
-) -> Fit[M]:
-    def iterate(state: _State) -> _State:
-        last, tried, cycle, _ = state
-        following, total = algorithm.step(tried, data)
-        step, is_finite = last.num_iters + 1, jnp.isfinite(total)
-        rounding = _TOTAL_ROUNDINGS * jnp.finfo(total.dtype).eps * (jnp.abs(total) + size)
-        has_risen = is_finite & (total >= last.log_likelihood - rounding)
-        is_on_path = jnp.array(True)
-        if algorithm.repair is not None:
-            cycle, following, is_on_path = extrapolation.advance(
-                cycle, following, has_risen, algorithm.scales(tried, data), algorithm.repair
-            )
-        # EM falls only where a covariance collapses. The best model so far is then the answer.
-        stands = has_risen | (is_on_path & is_finite & ~jnp.asarray(algorithm.ascends(data)))
-        tried, total = select(
-            stands | (step == 0), (tried, total), (last.model, last.log_likelihood)
+) -> State:
+    """Judge the candidate, given its successor and its log-likelihood."""
+    last, tried, cycle, _ = state
+    step, is_finite = last.num_iters + 1, jnp.isfinite(total)
+    rounding = _TOTAL_ROUNDINGS * jnp.finfo(total.dtype).eps * (jnp.abs(total) + size)
+    has_risen = is_finite & (total >= last.log_likelihood - rounding)
+    is_on_path = jnp.array(True)
+    if algorithm.repair is not None:
+        cycle, following, is_on_path = extrapolation.advance(
+            cycle, following, has_risen, algorithm.scales(tried, problem), algorithm.repair
         )
-        span = jnp.minimum(step, 1 if algorithm.repair is None else _JUDGED_ITERS)
-        gain = (total - last.history[step - span]) / jnp.maximum(span, 1)
-        is_flat = (gain <= tol * size) & (gain >= -jnp.maximum(tol * size, rounding))
-        converged = is_flat & (tol > 0) & is_finite
+    # EM falls only where a covariance collapses. The best model so far is then the answer.
+    stands = has_risen | (is_on_path & is_finite & ~jnp.asarray(algorithm.ascends(problem)))
+    tried, total = select(stands | (step == 0), (tried, total), (last.model, last.log_likelihood))
+    span = jnp.minimum(step, 1 if algorithm.repair is None else _JUDGED_ITERS)
+    gain = (total - last.history[step - span]) / jnp.maximum(span, 1)
+    is_flat = (gain <= tol * size) & (gain >= -jnp.maximum(tol * size, rounding))
+    converged = is_flat & (tol > 0) & is_finite
+    fit = Fit(tried, total, last.history.at[step].set(total), step, converged)
+    is_lost = is_on_path & ~is_finite
+    return State(fit, following, cycle, converged | is_lost | (step == len(last.history) - 1))
+
+
+def _iterate(setup: Setup, tol: Array, max_iters: int, bar: ProgressBar | None) -> Fit:
+    algorithm, problem = setup.algorithm, setup.problem
+
+    def iterate(state: State) -> State:
+        following, total = algorithm.step(state.candidate, (setup.rows, problem))
         if bar:
             bar.tick()
-        fit = Fit(tried, total, last.history.at[step].set(total), step, converged)
-        is_lost = is_on_path & ~is_finite
-        return _State(fit, following, cycle, converged | is_lost | (step == max_iters))
+        return advance(algorithm, state, following, total, problem, setup.size, tol)
 
-    history = jnp.full(max_iters + 1, -jnp.inf, size.dtype)
-    start = Fit(model, history[0], history, jnp.int32(-1), jnp.array(False))
-    cycle = None if algorithm.repair is None else extrapolation.first_cycle(model, history[0])
-    state = _State(start, model, cycle, jnp.array(False))
+    state = first_state(algorithm, setup.start, max_iters, setup.size.dtype)
     return lax.while_loop(lambda state: ~state.finished, iterate, state).fit
 
 
 def _solve_tangent(
     algorithm: Algorithm, jacobian: Callable[[M], M], pushed: M, model: M, data: Any
 ) -> M:
-    scales, unravel = ravel_pytree(lax.stop_gradient(algorithm.scales(model, data)))
+    scales, unravel = ravel_pytree(lax.stop_gradient(algorithm.scales(model, data[1])))
 
     def apply(flat: Array) -> Array:
         return ravel_pytree(jacobian(unravel(flat * scales)))[0] / scales

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from probjax._core.arguments import Static
 from probjax._core.batching import any_in_batch
 from probjax._core.hardware import tuned
 from probjax._core.sharding import Layout, layout_of
 from probjax._numerics.gaussian import column_moments
 from probjax._numerics.linalg import smallest_variance
+from probjax._numerics.methods import AUTO
 from probjax._numerics.scan import sum_terms
 
 T = TypeVar("T")
@@ -32,6 +34,7 @@ class Window(NamedTuple):
         times: each step's place in its sequence.
         cuts: the last steps of sequences, and all those left over. None for a single sequence.
         layout: how the devices of a mesh share a stack.
+        method: whether a pass over it is parallel in time.
     """
 
     rows: Any
@@ -39,6 +42,7 @@ class Window(NamedTuple):
     times: Int[Array, " T"]
     cuts: Bool[Array, " T"] | None
     layout: Layout = Layout()
+    method: Static = AUTO
 
     @property
     def start_weights(self) -> Array:
@@ -61,18 +65,19 @@ def _unpacked(batch: Any, weights: Array) -> Window:
     return Window(batch, weights, times, None)
 
 
-def unpacked(batch: Any, weights: Array) -> Window:
+def unpacked(batch: Any, weights: Array, method: str) -> Window:
     """A window for each sequence of a kernel's batch, which has no padding."""
-    return _unpacked(batch, weights)._replace(layout=layout_of(batch))
+    return _unpacked(batch, weights)._replace(layout=layout_of(batch), method=Static(method))
 
 
-def pack(batch: Any, lengths: Array | None, weights: Array) -> Window:
+def pack(batch: Any, lengths: Array | None, weights: Array, method: str = "auto") -> Window:
     """Fill windows with the sequences of a kernel's `batch` [B, T, ...], each device with its own.
 
     Spare windows weigh nothing.
     """
     layout = layout_of(batch)
-    return layout.map(lambda own: _pack(*own), (batch, lengths, weights))._replace(layout=layout)
+    windows = layout.map(lambda own: _pack(*own), (batch, lengths, weights))
+    return windows._replace(layout=layout, method=Static(method))
 
 
 def _pack(batch: Any, lengths: Array | None, weights: Array) -> Window:

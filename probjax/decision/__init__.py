@@ -1,7 +1,7 @@
 """Finite worlds seen through noisy observations: beliefs, expected utility and learning."""
 
 from probjax.decision._estimation import Estimate, estimate_utility
-from probjax.decision._learning import Statistics, e_step, em, fit, m_step
+from probjax.decision._learning import Statistics, e_step, em, em_batches, fit, m_step
 from probjax.decision._posteriors import (
     log_likelihood,
     next_state_posterior,
@@ -19,6 +19,7 @@ __all__ = [
     "best_action",
     "e_step",
     "em",
+    "em_batches",
     "estimate_utility",
     "expected_utility",
     "fit",

@@ -1,7 +1,6 @@
-"""The two halves of an EM iteration over logged episodes, and their loop."""
+"""The two halves of an EM iteration over logged episodes, as the shared loop takes them."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jaxtyping import Float
 
 from probjax._core.pytree import Additive
 from probjax._numerics.chain import run_smoother
-from probjax._numerics.em import Algorithm, Fit, run_em
+from probjax._numerics.em import Algorithm, Setup
 from probjax._numerics.packing import Window, sum_shards, sum_windows
 from probjax.decision._history import as_chain
 from probjax.decision._world import World
@@ -87,33 +86,15 @@ def maximize(counts: dict[str, Array], given: World) -> dict[str, Array]:
     return {name: shares(value, getattr(given, name)) for name, value in counts.items()}
 
 
-class _Problem(NamedTuple):
-    given: World
-    windows: Window
-
-
-def baum_welch(
-    learn: frozenset[str],
-    world: World,
-    windows: Window,
-    max_iters: int,
-    tol: float | Array,
-    progress: bool = False,
-) -> Fit[World]:
-    algorithm = Algorithm(_step, _scales, _repair if learn else None)
-    fields = {name: getattr(world, name) for name in learn}
-    problem, num_steps = _Problem(world, windows), windows.weights.sum()
-    result = run_em(algorithm, fields, problem, num_steps, max_iters, tol, progress)
-    return result.with_model(world.replace(**result.model))
-
-
-def _step(fields: dict, problem: _Problem) -> tuple[dict, Array]:
-    counts, total = expect(problem.given.replace(**fields), problem.windows, frozenset(fields))
-    return maximize(counts, problem.given), total
-
-
-def _scales(fields: dict, _: _Problem) -> dict:
-    return jax.tree.map(jnp.ones_like, fields)
+def set_up(world: World, windows: Window, learn: frozenset[str]) -> Setup:
+    algorithm = Algorithm(
+        lambda fields, windows, given: expect(given.replace(**fields), windows, frozenset(fields)),
+        lambda _, counts, given: maximize(counts, given),
+        lambda fields, _: jax.tree.map(jnp.ones_like, fields),
+        _repair if learn else None,
+    )
+    fields, size = {name: getattr(world, name) for name in learn}, windows.weights.sum()
+    return Setup(algorithm, world, fields, windows, world, size, jnp.zeros_like(size))
 
 
 def _repair(fields: dict, latest: dict) -> tuple[dict, Array]:

@@ -1,7 +1,9 @@
 """Learning a world from logged episodes."""
 
 import functools
+import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +17,16 @@ from probjax._core.batching import update_if
 from probjax._core.kernel import kernel, raise_unless, warn_unless
 from probjax._core.sequences import or_ones
 from probjax._core.sharding import layout_of
+from probjax._core.streams import Batches, Stream
+from probjax._numerics.batched_em import batch_kernel, run_on_batches
 from probjax._numerics.chain import filter_wide
-from probjax._numerics.em import ADVICE, Fit, best_start
+from probjax._numerics.em import ADVICE, MAX_ITERS, TOL, Fit, Setup, best_start, run_em
 from probjax._numerics.packing import Window, pack
 from probjax.decision._arguments import EPISODES, WORLD
-from probjax.decision._baum_welch import FIELDS, Statistics, baum_welch, expect, maximize
+from probjax.decision._baum_welch import FIELDS, Statistics, expect, maximize, set_up
 from probjax.decision._history import RULED_OUT, as_chain, until
 from probjax.decision._world import World
 
-_MAX_ITERS = 1000
-_TOL = 1e-6
 # A start's chance of staying, beyond an even share. Every move starts possible: EM keeps zeros.
 _STICKINESS = 0.5
 
@@ -83,8 +85,8 @@ def em(
     lengths: Int[Array, " B"] | None = None,
     weights: Float[Array, " B"] | None = None,
     learn: tuple[str, ...] | None = None,
-    max_iters: int = _MAX_ITERS,
-    tol: float | Array = _TOL,
+    max_iters: int = MAX_ITERS,
+    tol: float | Array = TOL,
     progress: bool = False,
 ) -> Fit[World]:
     """Improve `world` by EM. A probability of 0 stays 0, and a row without data stays as given.
@@ -105,12 +107,59 @@ def em(
     [[[1.0, 0.0], [0.0, 1.0]], [[0.5, 0.5], [1.0, 0.0]]]
     """
     weights = or_ones(weights, observations, world.initial.dtype)
-    windows = _windows(world, observations, actions, lengths, weights)
-    names = _ALL if learn is None else frozenset(learn)
-    result = baum_welch(names, world, windows, max_iters, tol, progress)
+    setup = _set_up(world, observations, actions, lengths=lengths, weights=weights, learn=learn)
+    result = run_em(setup, max_iters, tol, progress)
     _refuse_impossible(result.history[0], world, observations, actions, weights)
     warn_unless(result.converged | (tol == 0))
     return result
+
+
+def em_batches(
+    world: World,
+    batches: Batches,
+    *,
+    learn: tuple[str, ...] | None = None,
+    max_iters: int = MAX_ITERS,
+    tol: float = TOL,
+    progress: bool = False,
+) -> Fit[World]:
+    """`em` on more episodes than fit in memory, with the same result.
+
+    `batches` is a list, or a function that returns an iterator anew for each pass. A batch holds
+    whole episodes: a dict with "observations", "actions" and perhaps "lengths" and "weights".
+
+    >>> log = [{"observations": [0, 1], "actions": [0]}, {"observations": [1, 1], "actions": [0]}]
+    >>> em_batches(World([1], [[[1]]], [[0.5, 0.5]]), log).model.emissions.tolist()
+    [[0.25, 0.75]]
+    """
+
+    def on_batch(iterate: Any = None, **batch: Any) -> Any:
+        if "actions" not in batch:
+            raise ValueError('a batch must be a dict with "observations" and "actions"')
+        result = _on_batch(world, learn=learn, iterate=iterate, **batch)
+        if iterate is not None and not math.isfinite(result[1]):
+            e_step(world, **batch)  # This names the observation that is ruled out.
+        return result
+
+    stream = Stream(batches, ("observations", "actions", "lengths", "weights"), lambda _: 0)
+    return run_on_batches(on_batch, stream, max_iters, tol, progress)
+
+
+def _set_up(
+    world: World,
+    observations: Array,
+    actions: Array,
+    *,
+    lengths: Array | None = None,
+    weights: Array | None = None,
+    learn: tuple[str, ...] | None = None,
+) -> Setup:
+    weights = or_ones(weights, observations, world.initial.dtype)
+    windows = _windows(world, observations, actions, lengths, weights)
+    return set_up(world, windows, _ALL if learn is None else frozenset(learn))
+
+
+_on_batch = batch_kernel(_set_up, learn=_LEARN, **EPISODES)
 
 
 def _counted_in(source: str, option: str) -> Callable[[Arguments], int]:
@@ -142,8 +191,8 @@ def fit(
     num_symbols: int | None = None,
     num_actions: int | None = None,
     restarts: int = 8,
-    max_iters: int = _MAX_ITERS,
-    tol: float | Array = _TOL,
+    max_iters: int = MAX_ITERS,
+    tol: float | Array = TOL,
     progress: bool = False,
 ) -> Fit[World]:
     """Learn a world from nothing: run `em` from the best of `restarts` random starts.
@@ -159,7 +208,10 @@ def fit(
     windows = pack((observations, actions), lengths, weights)
     sizes = num_states, num_actions or 0, num_symbols or 0
     start = functools.partial(_random_world, sizes=sizes, dtype=weights.dtype)
-    run = functools.partial(baum_welch, _ALL)
+
+    def run(world: World, windows: Window, *options: Any) -> Fit[World]:
+        return run_em(set_up(world, windows, _ALL), *options)
+
     result = run(best_start(key, restarts, start, run, windows), windows, max_iters, tol, progress)
     warn_unless(result.converged | (tol == 0))
     return result

@@ -1,7 +1,7 @@
 """Learning mixtures from data."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,9 +11,11 @@ from probjax._core.arguments import NON_NEGATIVE, count, one_of, some_of
 from probjax._core.batching import update_if
 from probjax._core.kernel import kernel, warn_unless
 from probjax._core.sharding import layout_of
-from probjax._numerics.em import ADVICE, Algorithm, Fit, best_start, run_em
+from probjax._core.streams import Batches, Stream
+from probjax._numerics.batched_em import batch_kernel, run_on_batches
+from probjax._numerics.em import ADVICE, MAX_ITERS, TOL, Fit, Setup, best_start, run_em
 from probjax.gmm import _model
-from probjax.gmm._expectation import expect
+from probjax.gmm._iteration import set_up, summed_statistics
 from probjax.gmm._maximization import (
     COVARIANCE_TYPES,
     FIELDS,
@@ -22,12 +24,9 @@ from probjax.gmm._maximization import (
     maximize,
     with_covariance,
 )
-from probjax.gmm._model import GMM, Points, Statistics, overall_moments, scales, variances
+from probjax.gmm._model import GMM, Points, Statistics
 from probjax.gmm._scores import is_complete
 from probjax.gmm._starts import from_partition, k_means
-
-_MAX_ITERS = 1000
-_TOL = 1e-6
 
 _COVARIANCE = one_of(*COVARIANCE_TYPES)
 _TRAINING = {
@@ -52,7 +51,7 @@ def e_step(
     >>> (e_step(model, [-9, -8]) + e_step(model, [9])).counts.tolist()
     [2.0, 1.0]
     """
-    return Points(x, weights, labels, layout_of(x)).summed(_expect, model, is_complete(x))
+    return summed_statistics(model, Points(x, weights, labels, layout_of(x)), is_complete(x))
 
 
 @kernel(
@@ -89,8 +88,8 @@ def em(
     model: GMM,
     x: Float[Array, "N D"],
     *,
-    max_iters: int = _MAX_ITERS,
-    tol: float | Array = _TOL,
+    max_iters: int = MAX_ITERS,
+    tol: float | Array = TOL,
     weights: Float[Array, " N"] | None = None,
     labels: Int[Array, " N"] | None = None,
     learn: tuple[str, ...] = FIELDS,
@@ -116,13 +115,38 @@ def em(
     >>> result.model.means.round(3).tolist(), bool(result.converged)
     ([[1.0], [20.0]], True)
     """
-    constraints = Constraints(covariance or covariance_type(model), frozenset(learn))
-    if "covs" in learn:
-        model = with_covariance(model, constraints.covariance)
-    points = Points(x, weights, labels, layout_of(x))
-    result = _em(model, points, ridge, constraints, max_iters, tol, progress)
+    options = {"learn": learn, "covariance": covariance, "ridge": ridge}
+    setup = _set_up(model, x, weights=weights, labels=labels, **options)
+    result = run_em(setup, max_iters, tol, progress)
     warn_unless(result.converged | (tol == 0))
     return result
+
+
+def em_batches(
+    model: GMM,
+    batches: Batches,
+    *,
+    max_iters: int = MAX_ITERS,
+    tol: float = TOL,
+    learn: tuple[str, ...] = FIELDS,
+    covariance: str | None = None,
+    ridge: float = 0.0,
+    progress: bool = False,
+) -> Fit[GMM]:
+    """`em` on more points than fit in memory, with the same result.
+
+    `batches` is a list, or a function that returns an iterator anew for each pass. A batch is an
+    array of points, or a dict with "x" and perhaps "weights" and "labels".
+
+    >>> def batches():
+    ...     yield [0, 2, 19]
+    ...     yield {"x": [21], "weights": [1]}
+    >>> em_batches(GMM([0.5, 0.5], [0, 8], [1, 1]), batches).model.means.round(3).tolist()
+    [[1.0], [20.0]]
+    """
+    on_batch = functools.partial(_on_batch, model, learn=learn, covariance=covariance, ridge=ridge)
+    stream = Stream(batches, ("x", "weights", "labels"))
+    return run_on_batches(on_batch, stream, max_iters, tol, progress)
 
 
 @kernel(ADVICE, num_components=count(1), restarts=count(1), **_TRAINING)
@@ -133,8 +157,8 @@ def fit(
     *,
     covariance: str = "full",
     restarts: int = 5,
-    max_iters: int = _MAX_ITERS,
-    tol: float | Array = _TOL,
+    max_iters: int = MAX_ITERS,
+    tol: float | Array = TOL,
     weights: Float[Array, " N"] | None = None,
     ridge: float | Array = 0.0,
     progress: bool = False,
@@ -156,7 +180,7 @@ def fit(
         return from_partition(labelled, num_components, covariance, fixed_ridge)
 
     def run(model: GMM, data: Any, *options: Any) -> Fit[GMM]:
-        return _em(model, data[0], data[1], constraints, *options)
+        return run_em(set_up(model, data[0], data[1], constraints), *options)
 
     model = best_start(key, restarts, start, run, (points, ridge))
     result = run(model, (points, ridge), max_iters, tol, progress)
@@ -191,7 +215,7 @@ def fit_labeled(
     model = from_partition(points, num_components, covariance, jnp.asarray(ridge))
 
     def fill_gaps() -> tuple[GMM, Array]:
-        result = _em(model, points, ridge, Constraints(covariance), _MAX_ITERS, _TOL / 10)
+        result = run_em(set_up(model, points, ridge, Constraints(covariance)), MAX_ITERS, TOL / 10)
         return result.model, result.converged
 
     model, converged = update_if(~is_complete(x), fill_gaps, (model, jnp.array(True)))
@@ -199,44 +223,27 @@ def fit_labeled(
     return model
 
 
-class _Problem(NamedTuple):
-    points: Points
-    complete: Array
-    units: Array
-    ridge: Array
-    start: GMM
-
-
-def _em(
+def _set_up(
     model: GMM,
-    points: Points,
+    x: Array,
+    *,
+    weights: Array | None = None,
+    labels: Array | None = None,
+    learn: tuple[str, ...],
+    covariance: str | None = None,
     ridge: float | Array,
-    constraints: Constraints,
-    max_iters: int,
-    tol: float | Array,
-    progress: bool = False,
-) -> Fit[GMM]:
-    # Likelihoods per standard deviation are small numbers in any unit, so small gains show.
-    _, overall = lax.stop_gradient(overall_moments(model.weights, model.means, variances(model)))
-    units = jnp.sqrt(overall)
-    complete = is_complete(points.x)
-    weights = jnp.ones_like(points.x[:, 0]) if points.weights is None else points.weights
-    gaps = update_if(~complete, lambda: weights @ jnp.isnan(points.x), jnp.zeros_like(units))
-    offset = (weights.sum() - gaps) @ jnp.log(units)
-    problem = _Problem(points, complete, units, jnp.asarray(ridge), model)
-    algorithm = Algorithm(
-        functools.partial(_step, constraints),
-        lambda model, _: scales(model),
-        ascends=lambda problem: problem.ridge == 0,
-    )
-    result = run_em(algorithm, model, problem, weights.sum(), max_iters, tol, progress)
-    return result.shifted(-offset)
+) -> Setup:
+    constraints = Constraints(covariance or covariance_type(model), frozenset(learn))
+    if "covs" in learn:
+        model = with_covariance(model, constraints.covariance)
+    return set_up(model, Points(x, weights, labels, layout_of(x)), ridge, constraints)
 
 
-def _expect(points: Points, model: GMM, *options: Array) -> Statistics:
-    return expect(model, points, *options)
-
-
-def _step(constraints: Constraints, model: GMM, problem: _Problem) -> tuple[GMM, Array]:
-    stats = problem.points.summed(_expect, model, problem.complete, problem.units)
-    return maximize(model, stats, problem.ridge, constraints, problem.start), stats.log_likelihood
+# A batch by itself may lack a column, or have no weight.
+_on_batch = batch_kernel(
+    _set_up,
+    model=_model.MODEL,
+    labels=_model.LABELS,
+    learn=some_of(*FIELDS),
+    **(_TRAINING | {"x": _model.POINTS, "weights": _model.WEIGHTS}),
+)

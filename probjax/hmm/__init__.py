@@ -12,7 +12,7 @@ from probjax.hmm._inference import (
     update,
     viterbi,
 )
-from probjax.hmm._learning import Statistics, bic, e_step, em, fit, m_step
+from probjax.hmm._learning import Statistics, bic, e_step, em, em_batches, fit, m_step
 from probjax.hmm._model import HMM, Beliefs
 from probjax.hmm._sampling import sample, sample_posterior
 
@@ -28,6 +28,7 @@ __all__ = [
     "bic",
     "e_step",
     "em",
+    "em_batches",
     "filter",
     "fit",
     "forecast",

@@ -1,4 +1,4 @@
-"""The two halves of a Baum-Welch iteration, and their loop."""
+"""The two halves of a Baum-Welch iteration, as the shared loop takes them."""
 
 import functools
 from collections.abc import Iterable
@@ -10,10 +10,10 @@ from jaxtyping import Float
 
 from probjax._core.pytree import Additive
 from probjax._numerics.chain import Chain, run_smoother
-from probjax._numerics.em import Algorithm, Fit, run_em
+from probjax._numerics.em import Algorithm, Setup
 from probjax._numerics.packing import Window, sum_shards, sum_windows, typical_log_density
 from probjax.hmm._emission import Options, frequencies, kept_positive
-from probjax.hmm._model import HMM
+from probjax.hmm._model import HMM, over_steps
 
 _EMISSION_FIELDS = frozenset({"probs", "rates", "weights", "means", "covs"})
 FIELDS = ("initial", "transition", "emission", *sorted(_EMISSION_FIELDS))
@@ -72,7 +72,7 @@ def _expect(windows: Window, model: HMM, level: Array | None, *, emission: bool)
     def statistics(window: Window) -> Statistics:
         moves = model.transition if model.transition.ndim == 2 else model.transition[window.times]
         chain = Chain(model.initial, moves, source, window.rows, window.weights, window.cuts, level)
-        result = run_smoother(chain, wanted)
+        result = run_smoother(chain._replace(method=window.method), wanted)
         counts = _counts(moves, result.transition_slope).reshape(-1, *moves.shape[-2:]).sum(0)
         starts = _counts(model.initial, result.initial_slope)
         return Statistics(starts, counts, result.tally, result.log_likelihood)
@@ -94,28 +94,23 @@ def maximize(model: HMM, stats: Statistics, given: HMM, plan: Plan, ridge: Array
 
 class _Problem(NamedTuple):
     given: HMM
-    windows: Window
     ridge: Array
-    level: Array
 
 
-def baum_welch(
-    model: HMM,
-    windows: Window,
-    plan: Plan,
-    ridge: Array,
-    max_iters: int,
-    tol: float | Array,
-    progress: bool = False,
-) -> Fit[HMM]:
+def set_up(model: HMM, windows: Window, longest: int, plan: Plan, ridge: Array) -> Setup:
+    """`longest` is the number of steps that a time-varying transition must cover."""
     model = model.replace(emission=model.emission.constrained(Options(*plan, ridge)))
-    level = typical_log_density(windows)
+    level, size = typical_log_density(windows), windows.weights.sum()
     algorithm = Algorithm(
-        functools.partial(_step, plan), _scales, _repair, lambda problem: problem.ridge == 0
+        _expect_learned,
+        functools.partial(_maximize_learned, plan),
+        _scales,
+        _repair,
+        lambda problem: problem.ridge == 0,
     )
-    problem, num_steps = _Problem(model, windows, ridge, level), windows.weights.sum()
-    result = run_em(algorithm, _learned(model, plan), problem, num_steps, max_iters, tol, progress)
-    return result.with_model(model.replace(**result.model)).shifted(level * num_steps)
+    problem = _Problem(model.replace(transition=over_steps(model, longest)), ridge)
+    start = _learned(model, plan)
+    return Setup(algorithm, model, start, (windows, level), problem, size, level * size)
 
 
 def _counts(probs: Array, slopes: Array) -> Array:
@@ -127,11 +122,18 @@ def _learned(model: HMM, plan: Plan) -> dict[str, Any]:
     return {name: value for name, value in vars(model).items() if name in plan.learn}
 
 
-def _step(plan: Plan, fields: dict[str, Any], problem: _Problem) -> tuple[dict[str, Any], Array]:
+def _expect_learned(
+    fields: dict[str, Any], rows: Any, problem: _Problem
+) -> tuple[Statistics, Array]:
+    stats = expect(problem.given.replace(**fields), *rows, emission="emission" in fields)
+    return stats, stats.log_likelihood
+
+
+def _maximize_learned(
+    plan: Plan, fields: dict[str, Any], stats: Statistics, problem: _Problem
+) -> dict[str, Any]:
     model = problem.given.replace(**fields)
-    stats = expect(model, problem.windows, problem.level, emission="emission" in fields)
-    improved = maximize(model, stats, problem.given, plan, problem.ridge)
-    return _learned(improved, plan), stats.log_likelihood
+    return _learned(maximize(model, stats, problem.given, plan, problem.ridge), plan)
 
 
 def _scales(fields: dict[str, Any], _: _Problem) -> dict[str, Any]:

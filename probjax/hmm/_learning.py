@@ -20,23 +20,22 @@ from probjax._core.arguments import (
 )
 from probjax._core.kernel import kernel, warn_unless
 from probjax._core.sequences import or_ones
-from probjax._numerics.em import ADVICE, Fit, best_start
+from probjax._core.streams import Batches, Stream
+from probjax._numerics.batched_em import batch_kernel, run_on_batches
+from probjax._numerics.em import ADVICE, MAX_ITERS, TOL, Fit, Setup, best_start, run_em
 from probjax._numerics.packing import pack
 from probjax.gmm._maximization import COVARIANCE_TYPES
 from probjax.hmm import _model, _starts
 from probjax.hmm._baum_welch import (
     FIELDS,
     Statistics,
-    baum_welch,
     expect,
     maximize,
     plan_for,
+    set_up,
 )
 from probjax.hmm._emission import num_free
 from probjax.hmm._model import HMM
-
-_MAX_ITERS = 1000
-_TOL = 1e-6
 
 _OPTIONS = {
     "learn": some_of(*FIELDS),
@@ -52,6 +51,7 @@ def e_step(
     *,
     lengths: Int[Array, " B"] | None = None,
     weights: Float[Array, " B"] | None = None,
+    method: str = "auto",
 ) -> Statistics:
     """The expected sufficient statistics of one sequence or a batch, as in `em`.
 
@@ -61,9 +61,8 @@ def e_step(
     [[1.0, 1.0], [0.0, 1.0]]
     """
     model = model.replace(transition=_model.over_steps(model, observations.shape[1]))
-    return expect(
-        model, pack(observations, lengths, or_ones(weights, observations, model.initial.dtype))
-    )
+    weights = or_ones(weights, observations, model.initial.dtype)
+    return expect(model, pack(observations, lengths, weights, method))
 
 
 def _check_statistics(name: str, stats: Statistics, arguments: Arguments) -> Statistics:
@@ -106,9 +105,10 @@ def em(
     learn: tuple[str, ...] | None = None,
     covariance: str | None = None,
     ridge: float | Array = 0.0,
-    max_iters: int = _MAX_ITERS,
-    tol: float | Array = _TOL,
+    max_iters: int = MAX_ITERS,
+    tol: float | Array = TOL,
     progress: bool = False,
+    method: str = "auto",
 ) -> Fit[HMM]:
     """Improve `model` by the Baum-Welch algorithm. A probability of 0 stays 0.
 
@@ -123,20 +123,69 @@ def em(
         max_iters: the most iterations to make.
         tol: stop when iterations gain at most this many nats per step; 0 never stops early.
         progress: whether to show a progress bar.
+        method: as in `filter`.
 
     >>> from probjax.hmm import Poisson
     >>> start = HMM([0.5, 0.5], [[0.5, 0.5], [0.5, 0.5]], Poisson([2, 20]))
     >>> em(start, [1, 1, 1, 30, 34]).model.emission.rates.round(2).tolist()
     [1.0, 32.0]
     """
-    plan = plan_for(model, learn, covariance)
-    timed = model.replace(transition=_model.over_steps(model, observations.shape[1]))
-    windows = pack(observations, lengths, or_ones(weights, observations, model.initial.dtype))
-    result = baum_welch(timed, windows, plan, jnp.asarray(ridge), max_iters, tol, progress)
+    options = {"learn": learn, "covariance": covariance, "ridge": ridge, "method": method}
+    setup = _set_up(model, observations, lengths=lengths, weights=weights, **options)
+    result = run_em(setup, max_iters, tol, progress)
     warn_unless(result.converged | (tol == 0))
-    if model.transition.ndim == 3:
-        return result.replace(model=result.model.replace(transition=model.transition))
     return result
+
+
+def em_batches(
+    model: HMM,
+    batches: Batches,
+    *,
+    learn: tuple[str, ...] | None = None,
+    covariance: str | None = None,
+    ridge: float = 0.0,
+    max_iters: int = MAX_ITERS,
+    tol: float = TOL,
+    progress: bool = False,
+    method: str = "auto",
+) -> Fit[HMM]:
+    """`em` on more sequences than fit in memory, with the same result.
+
+    `batches` is a list, or a function that returns an iterator anew for each pass. A batch holds
+    whole sequences: an array, or a dict with "observations" and perhaps "lengths" and "weights".
+
+    >>> from probjax.hmm import Poisson
+    >>> start = HMM([0.5, 0.5], [[0.5, 0.5], [0.5, 0.5]], Poisson([2, 20]))
+    >>> em_batches(start, [[1, 1, 30], [34, 1]]).model.emission.rates.round(2).tolist()
+    [1.0, 32.0]
+    """
+    options = {"learn": learn, "covariance": covariance, "ridge": ridge, "method": method}
+    fields = "observations", "lengths", "weights"
+    stream = Stream(batches, fields, lambda observations: model.emission.step_rank(observations))
+    on_batch = functools.partial(_on_batch, model, **options)
+    return run_on_batches(on_batch, stream, max_iters, tol, progress)
+
+
+def _set_up(
+    model: HMM,
+    observations: Array,
+    *,
+    lengths: Array | None = None,
+    weights: Array | None = None,
+    learn: tuple[str, ...] | None = None,
+    covariance: str | None = None,
+    ridge: float | Array,
+    method: str,
+) -> Setup:
+    plan, weights = (
+        plan_for(model, learn, covariance),
+        or_ones(weights, observations, model.initial.dtype),
+    )
+    windows = pack(observations, lengths, weights, method)
+    return set_up(model, windows, observations.shape[1], plan, jnp.asarray(ridge))
+
+
+_on_batch = batch_kernel(_set_up, model=_model.MODEL, **_model.SEQUENCES, **_OPTIONS)
 
 
 @kernel(
@@ -162,9 +211,10 @@ def fit(
     covariance: str = "full",
     ridge: float | Array = 0.0,
     restarts: int = 8,
-    max_iters: int = _MAX_ITERS,
-    tol: float | Array = _TOL,
+    max_iters: int = MAX_ITERS,
+    tol: float | Array = TOL,
     progress: bool = False,
+    method: str = "auto",
 ) -> Fit[HMM]:
     """Learn a model from nothing: run `em` from the best of `restarts` random starts.
 
@@ -183,12 +233,13 @@ def fit(
     """
     ridge = jnp.asarray(ridge)
     weights = or_ones(weights, observations, ridge.dtype)
-    windows = pack(observations, lengths, weights)
+    windows = pack(observations, lengths, weights, method)
     shape = _starts.Shape(emission, num_states, num_symbols or 0, num_components, covariance)
     points = _starts.as_points(*lax.stop_gradient((observations, weights)))
 
     def run(model: HMM, data: Any, *options: Any) -> Fit[HMM]:
-        return baum_welch(model, data[0], plan_for(model, None, covariance), data[1], *options)
+        plan = plan_for(model, None, covariance)
+        return run_em(set_up(model, data[0], observations.shape[1], plan, data[1]), *options)
 
     start = functools.partial(_starts.random_start, points=points, shape=shape)
     model = best_start(key, restarts, start, run, (windows, ridge))

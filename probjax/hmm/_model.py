@@ -120,4 +120,7 @@ BELIEF = Argument(
     lambda name, x: x.probs[-1] if isinstance(x, Beliefs) else as_floats(name, x), _check_belief
 )
 SERIES = {"model": MODEL, "observations": OBSERVATIONS, "method": METHOD}
-SEQUENCES = BATCH | {"observations": OBSERVATIONS._replace(check=_check_sequences)}
+SEQUENCES = BATCH | {
+    "observations": OBSERVATIONS._replace(check=_check_sequences),
+    "method": METHOD,
+}

@@ -11,7 +11,7 @@ from probjax.lds._inference import (
     smooth,
     update,
 )
-from probjax.lds._learning import e_step, em, fit, m_step
+from probjax.lds._learning import e_step, em, em_batches, fit, m_step
 from probjax.lds._model import LDS, Belief, Filtered, Forecast, Smoothed
 from probjax.lds._sampling import sample, sample_posterior
 from probjax.lds._steady import SteadyState, steady_state
@@ -28,6 +28,7 @@ __all__ = [
     "discretize",
     "e_step",
     "em",
+    "em_batches",
     "filter",
     "fit",
     "forecast",

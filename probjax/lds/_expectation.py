@@ -94,7 +94,9 @@ def _smooth(model: LDS, window: Window) -> _Smoothed:
         model = model.replace(**{k: v[window.times] for k, v in varying_fields(model).items()})
     is_read = sum_last(lambda y: (~jnp.isnan(y)).astype(y.dtype), observations) > 0
     weights = jnp.stack([window.start_weights, window.move_weights, window.weights * is_read], 1)
-    series = as_series(model, observations, controls)._replace(cuts=window.cuts)
+    series = as_series(model, observations, controls)._replace(
+        cuts=window.cuts, method=window.method
+    )
     result, _ = run_smoother(series, _REQUEST, weights)
     return _Smoothed(result.each, controls, window.weights, weights, result.summed)
 

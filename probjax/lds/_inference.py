@@ -9,7 +9,6 @@ from probjax._core.arguments import count
 from probjax._core.kernel import kernel
 from probjax._numerics.fixed_point import known_value
 from probjax._numerics.linalg import diagonal, gram, matmul, symmetrize
-from probjax._numerics.methods import METHOD
 from probjax._numerics.roots import psd_root, triangular_root
 from probjax.lds import _model
 from probjax.lds._gradient import likelihood
@@ -22,7 +21,7 @@ from probjax.lds._tangents import run_filter
 from probjax.lds._vague import filtered_beliefs
 
 
-@kernel(**_model.SERIES, method=METHOD)
+@kernel(**_model.SERIES)
 def filter(
     model: LDS,
     observations: Float[Array, "T m"],
@@ -42,7 +41,7 @@ def filter(
     return _filter(as_series(model, observations, controls, method=method))
 
 
-@kernel(**_model.SERIES, method=METHOD)
+@kernel(**_model.SERIES)
 def smooth(
     model: LDS,
     observations: Float[Array, "T m"],
@@ -62,7 +61,7 @@ def smooth(
     return Smoothed(result.each["means"], result.each["covs"], total)
 
 
-@kernel(**_model.SERIES, method=METHOD)
+@kernel(**_model.SERIES)
 def log_likelihood(
     model: LDS,
     observations: Float[Array, "T m"],

@@ -1,6 +1,6 @@
 """Learning linear dynamical systems from sequences."""
 
-from typing import NamedTuple
+import functools
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,18 +10,17 @@ from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, count, instance_of, some_of
 from probjax._core.kernel import kernel, warn_unless
 from probjax._core.sequences import or_ones
-from probjax._numerics.em import ADVICE, Algorithm, Fit, run_em
-from probjax._numerics.extrapolation import keeps_spread
-from probjax._numerics.linalg import diagonal, unless_zero
-from probjax._numerics.packing import Window, pack, typical_log_density, unpacked
+from probjax._core.streams import Batches, Stream
+from probjax._numerics.batched_em import batch_kernel, run_on_batches
+from probjax._numerics.em import ADVICE, MAX_ITERS, TOL, Fit, Setup, run_em
+from probjax._numerics.packing import Window, pack, unpacked
 from probjax.lds import _model
 from probjax.lds._expectation import Statistics, expect
+from probjax.lds._iteration import set_up
 from probjax.lds._maximization import FIELDS, learnable, maximize
 from probjax.lds._model import LDS, over_steps
 from probjax.lds._starts import subspace_start
 
-_MAX_ITERS = 1000
-_TOL = 1e-6
 _LEARN = some_of(*FIELDS)
 
 
@@ -33,6 +32,7 @@ def e_step(
     *,
     lengths: Int[Array, " B"] | None = None,
     weights: Float[Array, " B"] | None = None,
+    method: str = "auto",
 ) -> Statistics:
     """The expected sufficient statistics of one sequence or a batch, as in `em`.
 
@@ -41,9 +41,7 @@ def e_step(
     -1.838
     """
     model = over_steps(model, observations.shape[1])
-    windows = _windows(
-        model, observations, controls, lengths, or_ones(weights, observations, observations.dtype)
-    )
+    windows = _windows(model, observations, controls, lengths, weights, method)
     return expect(model, windows, model.initial_mean)
 
 
@@ -80,9 +78,10 @@ def em(
     lengths: Int[Array, " B"] | None = None,
     weights: Float[Array, " B"] | None = None,
     learn: tuple[str, ...] | None = None,
-    max_iters: int = _MAX_ITERS,
-    tol: float | Array = _TOL,
+    max_iters: int = MAX_ITERS,
+    tol: float | Array = TOL,
     progress: bool = False,
+    method: str = "auto",
 ) -> Fit[LDS]:
     """Improve `model` by expectation-maximisation (Shumway and Stoffer, 1982).
 
@@ -97,26 +96,41 @@ def em(
         max_iters: the most iterations to make.
         tol: stop when iterations gain at most this many nats per step; 0 never stops early.
         progress: whether to show a progress bar.
+        method: as in `filter`.
 
     >>> result = em(LDS(0, 1, 0, 1, 1, 0), [1, 2, -2], learn="transition_cov")
     >>> result.model.transition_cov.round(3).tolist()
     [[4.0]]
     """
-    model, chosen = learnable(model, learn)
-    timed, weights = (
-        over_steps(model, observations.shape[1]),
-        or_ones(weights, observations, observations.dtype),
-    )
-    windows = _windows(model, observations, controls, lengths, weights)
-    level = typical_log_density(windows._replace(rows=windows.rows[0]))
-    squares = jnp.zeros(()) if controls is None else (controls**2).max((0, 1))
-    problem = _Problem(timed, windows, level, squares)
-    start = {name: getattr(model, name) for name in chosen}, model.initial_mean
-    algorithm = Algorithm(_step, _scales, _repair)
-    num_steps = windows.weights.sum()
-    result = run_em(algorithm, start, problem, num_steps, max_iters, tol, progress)
+    options = {"lengths": lengths, "weights": weights, "learn": learn, "method": method}
+    result = run_em(_set_up(model, observations, controls, **options), max_iters, tol, progress)
     warn_unless(result.converged | (tol == 0))
-    return result.with_model(model.replace(**result.model[0])).shifted(level * num_steps)
+    return result
+
+
+def em_batches(
+    model: LDS,
+    batches: Batches,
+    *,
+    learn: tuple[str, ...] | None = None,
+    max_iters: int = MAX_ITERS,
+    tol: float = TOL,
+    progress: bool = False,
+    method: str = "auto",
+) -> Fit[LDS]:
+    """`em` on more sequences than fit in memory, with the same result.
+
+    `batches` is a list, or a function that returns an iterator anew for each pass. A batch holds
+    whole sequences: an array, or a dict with "observations" and perhaps "controls", "lengths" and
+    "weights".
+
+    >>> result = em_batches(LDS(0, 1, 0, 1, 1, 0), [[1, 2], [1, -2]], learn="transition_cov")
+    >>> result.model.transition_cov.round(3).tolist()
+    [[4.0]]
+    """
+    on_batch = functools.partial(_on_batch, model, learn=learn, method=method)
+    stream = Stream(batches, ("observations", "controls", "lengths", "weights"), lambda _: 1)
+    return run_on_batches(on_batch, stream, max_iters, tol, progress)
 
 
 @kernel(ADVICE, state_dim=count(1), **_model.SEQUENCES)
@@ -128,9 +142,10 @@ def fit(
     controls: Float[Array, "*B T k"] | None = None,
     lengths: Int[Array, " B"] | None = None,
     weights: Float[Array, " B"] | None = None,
-    max_iters: int = _MAX_ITERS,
-    tol: float | Array = _TOL,
+    max_iters: int = MAX_ITERS,
+    tol: float | Array = TOL,
     progress: bool = False,
+    method: str = "auto",
 ) -> Fit[LDS]:
     """Learn a model from nothing: run `em` from a subspace estimate.
 
@@ -148,74 +163,41 @@ def fit(
     if controls is not None:
         model = model.replace(control=jnp.zeros((state_dim, controls.shape[2]), controls.dtype))
     learn = learnable(model, None)[1] - ({"initial_cov"} if len(observations) == 1 else set())
-    options = {"max_iters": max_iters, "tol": tol, "progress": progress}
+    options = {"max_iters": max_iters, "tol": tol, "progress": progress, "method": method}
     return em.__wrapped__(  # pyright: ignore
         model, observations, controls, lengths=lengths, weights=weights, learn=learn, **options
     )
 
 
-# The fields being learned, and the mean state, from which the next sums are measured.
-_Iterate = tuple[dict[str, Array], Array]
+def _set_up(
+    model: LDS,
+    observations: Array,
+    controls: Array | None = None,
+    *,
+    lengths: Array | None = None,
+    weights: Array | None = None,
+    learn: tuple[str, ...] | None = None,
+    method: str,
+) -> Setup:
+    model, chosen = learnable(model, learn)
+    windows = _windows(model, observations, controls, lengths, weights, method)
+    return set_up(model, chosen, windows, observations.shape[1], controls)
 
 
-class _Problem(NamedTuple):
-    given: LDS
-    windows: Window
-    level: Array
-    control_squares: Array
-
-
-def _step(iterate: _Iterate, problem: _Problem) -> tuple[_Iterate, Array]:
-    model, centre = problem.given.replace(**iterate[0]), lax.stop_gradient(iterate[1])
-    stats = expect(model, problem.windows, centre, problem.level)
-    fields = maximize(model, stats, centre, frozenset(iterate[0]), problem.given)
-    if regression := stats.sensors or stats.moves:
-        sums = lax.stop_gradient(regression.inputs[0])
-        centre += sums[1 : 1 + len(centre)] * unless_zero(jnp.reciprocal, sums[0])
-    return (fields, centre), stats.log_likelihood
-
-
-def _scales(iterate: _Iterate, problem: _Problem) -> _Iterate:
-    """Each variable's unit is the spread that noise gives it within a few steps."""
-    model = problem.given.replace(**iterate[0])
-    F, Q, H, R = (
-        jnp.abs(x).reshape(-1, *x.shape[-2:]).max(0)
-        for x in (model.transition, model.transition_cov, model.emission, model.emission_cov)
-    )
-
-    def first_positive(*variances: Array) -> Array:
-        return jnp.sqrt(jnp.select([x > 0 for x in variances], list(variances), 1))
-
-    state = first_positive(diagonal(Q), F**2 @ diagonal(Q), diagonal(model.initial_cov))
-    start = first_positive(diagonal(model.initial_cov) + state**2)
-    sensor = first_positive(diagonal(R) + H**2 @ state**2)
-    noise = first_positive(diagonal(R), sensor**2)
-    scales = {
-        "initial_mean": start,
-        "initial_cov": jnp.outer(start, start),
-        "transition": state[:, None] / state,
-        "transition_cov": jnp.outer(state, state),
-        "transition_offset": state,
-        "emission": sensor[:, None] / state,
-        "emission_cov": jnp.outer(noise, noise),
-        "emission_offset": sensor,
-    }
-    if "control" in iterate[0]:
-        scales["control"] = state[:, None] / first_positive(problem.control_squares)
-    return {name: scales[name] for name in iterate[0]}, jnp.abs(iterate[1]) + state
-
-
-def _repair(iterate: _Iterate, latest: _Iterate) -> tuple[_Iterate, Array]:
-    names = sorted(iterate[0].keys() & {"initial_cov", "transition_cov", "emission_cov"})
-    kept = [keeps_spread(iterate[0][name], latest[0][name]) for name in names]
-    return iterate, jnp.array(kept, bool).all()
+_on_batch = batch_kernel(_set_up, model=_model.MODEL, learn=_LEARN, **_model.SEQUENCES)
 
 
 def _windows(
-    model: LDS, observations: Array, controls: Array | None, lengths: Array | None, weights: Array
+    model: LDS,
+    observations: Array,
+    controls: Array | None,
+    lengths: Array | None,
+    weights: Array | None,
+    method: str,
 ) -> Window:
+    weights = or_ones(weights, observations, observations.dtype)
     if controls is None and model.control is not None:
         controls = jnp.zeros((*observations.shape[:2], model.control.shape[-1]), weights.dtype)
     if lengths is None:
-        return unpacked((observations, controls), weights)
-    return pack((observations, controls), lengths, weights)
+        return unpacked((observations, controls), weights, method)
+    return pack((observations, controls), lengths, weights, method)

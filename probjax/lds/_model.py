@@ -13,6 +13,7 @@ from probjax._core.arrays import as_data, as_floats
 from probjax._core.pytree import Model, Pytree
 from probjax._core.sequences import BATCH, as_batch, without_padding
 from probjax._numerics.gaussian import checked_cov
+from probjax._numerics.methods import METHOD
 
 
 class LDS(Model):
@@ -237,8 +238,9 @@ OBSERVATION = Argument(as_floats, _check_observation)
 CONTROLS = Argument(as_floats, _check_controls)
 CONTROL = Argument(as_floats, _check_control)
 BELIEF = Argument(_convert_belief, _check_belief)
-SERIES = {"model": MODEL, "observations": OBSERVATIONS, "controls": CONTROLS}
+SERIES = {"model": MODEL, "observations": OBSERVATIONS, "controls": CONTROLS, "method": METHOD}
 SEQUENCES = BATCH | {
     "observations": OBSERVATIONS._replace(check=_check_sequences),
     "controls": CONTROLS._replace(check=_check_batch_controls),
+    "method": METHOD,
 }

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from probjax._core.hardware import Tuning, tuned
 from probjax._core.sharding import layout_of
 from probjax._numerics.compensated import (
     accurate_depth,
@@ -15,14 +16,12 @@ from probjax._numerics.compensated import (
     accurate_sum,
     exact_products,
 )
+from probjax._numerics.scan import window
 from probjax.mdp._bellman import Problem
 from probjax.mdp._dynamics import take
 
 # An action this many temperatures behind has a weight below float64's precision.
 _NEGLIGIBLE = 40
-# Advantages are recomputed for about this many successors at a time, which stay in the cache,
-# and for only some of the states, which keeps a batch of small models small.
-_CHUNK = 2**17
 
 
 def unit_roundoff(array: Array) -> float:
@@ -92,16 +91,25 @@ def _recomputed(
     """The estimates and errors [S, A] of one device's states, made exact where they contend."""
     rows, (contending, estimates, errors) = own[0], (table.T for table in own[1:])
     num_states = len(rows.values)
-    size = max(min(_CHUNK // rows.probs.shape[2], num_states // 4), 1)
-    # The last chunk is filled up with the first pair, which it does no harm to recompute.
-    pairs = jnp.flatnonzero(contending, size=contending.size + size).astype(jnp.int32)
 
-    def recompute(chunk: Array, tables: tuple[Array, Array]) -> tuple[Array, Array]:
-        actions, states = divmod(lax.dynamic_slice_in_dim(pairs, chunk * size, size), num_states)
-        exact, error = _exact_advantages(rows, values, discount, states, actions)
-        return tables[0].at[actions, states].set(exact), tables[1].at[actions, states].set(error)
+    def in_chunks(size: int) -> tuple[Array, Array]:
+        # The last chunk is filled up with the first pair, which it does no harm to recompute.
+        pairs = jnp.flatnonzero(contending, size=contending.size + size).astype(jnp.int32)
 
-    table, errors = lax.fori_loop(0, -(-contending.sum() // size), recompute, (estimates, errors))
+        def recompute(chunk: Array, tables: tuple[Array, Array]) -> tuple[Array, Array]:
+            actions, states = divmod(window(pairs, chunk * size, size), num_states)
+            exact, error = _exact_advantages(rows, values, discount, states, actions)
+            return tables[0].at[actions, states].set(exact), tables[1].at[actions, states].set(
+                error
+            )
+
+        return lax.fori_loop(0, -(-contending.sum() // size), recompute, (estimates, errors))
+
+    def chunk_size(tuning: Tuning) -> int:
+        # Taking only some of the states keeps a batch of small models small.
+        return max(min(tuning.successors // rows.probs.shape[2], num_states // 4), 1)
+
+    table, errors = tuned(chunk_size, in_chunks)
     return table.T, errors.T
 
 

@@ -172,15 +172,6 @@ def test_in_float64_the_agents_learn_too():
             assert run.policy.tolist() == [1] * 6
 
 
-@each_agent
-def test_the_agents_lower_for_a_gpu(agent):
-    run = jax.jit(jax.vmap(lambda key, env: agent(key, env, 100), (0, None)))
-    traced = run.trace(jax.random.split(KEY, 2), env_of(problems.river_swim(12)))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "callback" not in text
-    assert all("HIGHEST" in line for line in text.splitlines() if "stablehlo.dot_general" in line)
-
-
 def test_bad_input_is_refused():
     env, arms = env_of(problems.chain()), Arms(jnp.ones(3))
     with pytest.raises(ValueError, match="needs observations that are indices"):

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from probjax import gmm, hmm, mdp
 from tests.devices.placing import EXPLICIT, floats, mesh_of
-from tests.models import points_near, random_gmm, random_mdp
+from tests.models import hmm_sequence, points_near, random_gmm, random_hmm, random_mdp
 from tests.support import assert_close
 
 STEPS = {"tol": 0, "max_iters": 3}
@@ -59,6 +59,14 @@ def test_symbols_are_counted_across_processes(share):
     got = fit(share(symbols), share(lengths))
     assert got.model.emission.probs.shape == (1, 3)
     assert_close(got, fit(symbols, lengths), 2e-6)
+
+
+def test_sequences(share):
+    rng = np.random.default_rng(0)
+    model, lengths = random_hmm(rng, 2), np.int32([20, 3, 20, 0, 11, 20, 20, 9])
+    y = floats(np.stack([hmm_sequence(rng, model, 20, 0.1) for _ in lengths]))
+    got = hmm.em(model, share(y), lengths=share(lengths), **STEPS)
+    assert_close(got, hmm.em(model, y, lengths=lengths, **STEPS), 2e-6)
 
 
 def test_states(share):

@@ -97,11 +97,15 @@ def test_a_step_with_gaps_weights_and_labels_matches_the_reference(covariance):
     assert_close(gmm.m_step(model, sum(shards)), want, 1e-5)
 
 
-@pytest.mark.parametrize("dimension", [2, 11])
-def test_large_data_gives_the_statistics_of_its_small_shards(dimension):
+@pytest.mark.parametrize(
+    ("dimension", "covariance"), [(2, "full"), (6, "full"), (6, "diag"), (20, "spherical")]
+)
+def test_large_data_gives_the_statistics_of_its_small_shards(dimension, covariance):
     # Only the whole is large enough to expand the quadratic form, and only where that is safe.
     for separation, spread, gaps in [(2, 1, 0), (3000, 1, 0), (2, 1e-3, 0), (2, 1, 0.01)]:
-        model, labels, x = problem(0, 12_000, gaps, dimension=dimension, separation=separation)
+        model, labels, x = problem(
+            0, 12_000, gaps, dimension=dimension, separation=separation, covariance=covariance
+        )
         centres = np.asarray(model.means)[labels]
         x, weights = centres + spread * (x - centres), 1.0 + labels
         whole = gmm.e_step(model, x, weights=weights)

@@ -14,7 +14,7 @@ import pytest
 import probjax as pj
 from probjax import rl
 from tests.rl.problems import KEY, random_task
-from tests.support import assert_close, compiler_events
+from tests.support import assert_close, assert_fit_for_a_gpu, compiler_events, for_cuda
 
 CART, PENDULUM = pj.envs.CartPole(), pj.envs.Pendulum()
 SMALL = {"num_envs": 4, "rollout_length": 16}
@@ -35,19 +35,27 @@ def test_a_run_in_two_parts_equals_the_whole(name):
 
 
 @pytest.mark.parametrize("name", [*AGENTS, "sarsa"])
-def test_memory_does_not_grow_and_no_product_loses_precision_on_a_gpu(name):
+def test_memory_does_not_grow_with_the_steps(name):
     agent = AGENTS.get(name) or functools.partial(rl.sarsa, env=random_task(0)[1])
 
     def text(num_steps):
-        traced = jax.jit(functools.partial(agent, num_steps=num_steps)).trace(KEY)
-        return traced.lower(lowering_platforms=("cuda",)).as_text()
+        return for_cuda(functools.partial(agent, num_steps=num_steps), KEY)
 
     short, long = text(1_024_000), text(1_024_000_000)
     assert sorted(set(re.findall("tensor<.*?>", short))) == sorted(
         set(re.findall("tensor<.*?>", long))
     )
-    assert "callback" not in short
-    assert all("HIGHEST" in line for line in short.splitlines() if "dot_general" in line)
+
+
+def test_a_network_multiplies_in_tf32_only_if_asked():
+    def text(**options):
+        network = rl.MLP(**options)
+        return for_cuda(network.apply, network.init(KEY, jnp.ones(3)), jnp.ones(3))
+
+    assert_fit_for_a_gpu(text())
+    assert "HIGHEST" not in text(precision="tensorfloat32")
+    with pytest.raises(ValueError, match="precision must be one of"):
+        rl.MLP(precision="low")
 
 
 @pytest.mark.old_jax

@@ -52,7 +52,8 @@ def trace_back_in_parallel(
         return choices.at[later].get(mode="clip")
 
     def step(later: Array, choices: Array) -> tuple[Array, Array]:
-        return (follow(later, choices),) * 2
+        state = follow(later, choices)
+        return state, state
 
     operators = Operators(lambda choices: choices, follow, follow)
     path, _ = parallel_scan(step, jnp.int32(0), choices, operators, lanes, reverse=True)
