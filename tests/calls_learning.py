@@ -1,6 +1,5 @@
 """One small run of each agent and environment. They have their own tests of most promises."""
 
-
 import jax
 import numpy as np
 

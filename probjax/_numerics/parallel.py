@@ -40,6 +40,7 @@ class Operators(NamedTuple):
     extend: Callable[[Any, Any], Any] | None = None
 
 
+@jax.named_scope("parallel_in_time")
 def parallel_scan(
     step: Callable[[Carry, Any], tuple[Carry, T]],
     init: Carry,

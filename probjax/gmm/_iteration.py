@@ -8,10 +8,11 @@ from jax import Array, lax
 
 from probjax._core.batching import update_if
 from probjax._numerics.em import Algorithm, Setup
+from probjax._numerics.scan import sum_chunks
 from probjax.gmm._expectation import expect
 from probjax.gmm._maximization import Constraints, maximize
 from probjax.gmm._model import GMM, Points, Statistics, overall_moments, scales, variances
-from probjax.gmm._scores import is_complete
+from probjax.gmm._scores import chunk_size, is_complete
 
 
 class _Problem(NamedTuple):
@@ -26,7 +27,9 @@ def set_up(model: GMM, points: Points, ridge: float | Array, constraints: Constr
     units = jnp.sqrt(overall)
     complete = is_complete(points.x)
     weights = jnp.ones_like(points.x[:, 0]) if points.weights is None else points.weights
-    gaps = update_if(~complete, lambda: weights @ jnp.isnan(points.x), jnp.zeros_like(units))
+    gaps = update_if(
+        ~complete, lambda: points._replace(weights=weights).summed(_gaps), jnp.zeros_like(units)
+    )
     shift = (gaps - weights.sum()) @ jnp.log(units)
     algorithm = Algorithm(
         _expect,
@@ -37,6 +40,15 @@ def set_up(model: GMM, points: Points, ridge: float | Array, constraints: Constr
     )
     problem = _Problem(units, jnp.asarray(ridge), model)
     return Setup(algorithm, model, model, (points, complete), problem, weights.sum(), shift)
+
+
+def _gaps(points: Points) -> Array:
+    """The weight that each column lacks."""
+
+    def count(chunk: Points, is_new: Array) -> Array:
+        return (is_new * chunk.weights) @ jnp.isnan(chunk.x)  # pyright: ignore
+
+    return sum_chunks(count, points, chunk_size(points.x.shape[1]))
 
 
 def summed_statistics(model: GMM, points: Points, *options: Array) -> Statistics:

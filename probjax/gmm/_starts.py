@@ -11,7 +11,7 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core.sharding import Layout
 from probjax._numerics.gaussian import column_moments, weighted_moments
-from probjax._numerics.linalg import columns, inner
+from probjax._numerics.linalg import columns, dot, inner
 from probjax._numerics.scan import map_chunks, sum_chunks
 from probjax.gmm._maximization import Constraints, maximize
 from probjax.gmm._model import GMM, Points, Statistics
@@ -62,41 +62,58 @@ def _column_moments(points: Points) -> tuple[Float[Array, " D"], Float[Array, " 
 def k_means(key: PRNGKeyArray, points: Points, size: int) -> Int[Array, " N"]:
     """Labels from greedy k-means++ seeds and Lloyd's method, on standardised columns."""
     mean, variance = _column_moments(points)
-    points = points._replace(x=(points.x - mean) * lax.rsqrt(variance))
-
-    def label(x: Array, centres: Array) -> Array:
-        def nearest(x: Array) -> Array:
-            return _distances(columns(x), centres).argmin(0).astype(jnp.int32)
-
-        return map_chunks(nearest, x, chunk_size(centres.size))
+    scales = lax.rsqrt(variance)
 
     def lloyd_step(state: tuple) -> tuple:
         centres, _, _, step = state
-        labels = points.layout.map(label, points.x, centres)
+        labels = _each_point(lambda d: d.argmin(0).astype(jnp.int32), points, centres, scales)
         moved = _class_means(points._replace(labels=labels), centres)
-        return moved, labels, jnp.abs(moved - centres).max() > _LLOYD_TOLERANCE, step + 1
+        return moved, labels, (jnp.abs(moved - centres) * scales).max() > _LLOYD_TOLERANCE, step + 1
 
-    start = _seeds(key, points, size), jnp.zeros(len(points.x), jnp.int32), True, 0
+    start = _seeds(key, points, size, mean, scales), jnp.zeros(len(points.x), jnp.int32), True, 0
     return lax.while_loop(lambda s: s[2] & (s[3] < _MAX_LLOYD_STEPS), lloyd_step, start)[1]
 
 
-def _seeds(key: PRNGKeyArray, points: Points, size: int) -> Float[Array, "K D"]:
+def _seeds(
+    key: PRNGKeyArray, points: Points, size: int, mean: Array, scales: Array
+) -> Float[Array, "K D"]:
     """Each seed is the best of a few points drawn in proportion to their squared distance."""
-    x = columns(points.x)
-    weights = jnp.ones_like(x[0]) if points.weights is None else points.weights
+    weights = jnp.ones_like(points.x[:, 0]) if points.weights is None else points.weights
     num_trials = 2 + size.bit_length()
+
+    def costs(rows: tuple[Array, Array, Array], trials: Array, scales: Array) -> Array:
+        def cost(chunk: tuple[Array, Array, Array], is_new: Array) -> Array:
+            x, weights, nearest = chunk
+            return dot(jnp.minimum(nearest, _distances(x, trials, scales)), weights * is_new)
+
+        return sum_chunks(cost, rows, chunk_size(trials.size))
 
     def add_seed(nearest: Array, draw: tuple[Array, Array]) -> tuple[Array, Array]:
         uniforms, is_first = draw
         masses = jnp.where(is_first, weights, weights * nearest)
         chosen = _quantiles(masses, 1 - uniforms, points.layout)
-        trials = _zero_gaps(points.x[jnp.where(is_first, chosen[0], chosen)])
-        distances = jnp.minimum(nearest, _distances(x, trials))
-        best = (distances @ weights).argmin()
-        return distances[best], trials[best]
+        trials = points.x[jnp.where(is_first, chosen[0], chosen)]
+        trials = jnp.where(jnp.isnan(trials), mean, trials)
+        best = trials[
+            points.layout.sum(costs, (points.x, weights, nearest), trials, scales).argmin()
+        ]
+        return jnp.minimum(nearest, _each_point(lambda d: d[0], points, best[None], scales)), best
 
-    draws = jax.random.uniform(key, (size, num_trials), x.dtype), jnp.arange(size) == 0
+    draws = jax.random.uniform(key, (size, num_trials), mean.dtype), jnp.arange(size) == 0
     return lax.scan(add_seed, jnp.full_like(weights, jnp.inf), draws)[1]
+
+
+def _each_point(
+    pick: Callable[[Array], Array], points: Points, centres: Array, scales: Array
+) -> Array:
+    """`pick(distances [K, N])`, a chunk at a time."""
+
+    def run(x: Array, centres: Array, scales: Array) -> Array:
+        return map_chunks(
+            lambda x: pick(_distances(x, centres, scales)), x, chunk_size(centres.size)
+        )
+
+    return points.layout.map(run, points.x, centres, scales)
 
 
 def _quantiles(masses: Float[Array, " N"], shares: Array, layout: Layout) -> Array:
@@ -111,8 +128,10 @@ def _quantiles(masses: Float[Array, " N"], shares: Array, layout: Layout) -> Arr
     return (cumulative < cumulative.max() * shares[:, None, None]).sum((1, 2))
 
 
-def _distances(x: Float[Array, "D N"], centres: Float[Array, "K D"]) -> Float[Array, "K N"]:
-    return jnp.square(_zero_gaps(x - centres[..., None])).sum(1)
+def _distances(
+    x: Float[Array, "N D"], centres: Float[Array, "K D"], scales: Float[Array, " D"]
+) -> Float[Array, "K N"]:
+    return jnp.square(_zero_gaps(columns(x) - centres[..., None]) * scales[:, None]).sum(1)
 
 
 def _class_means(points: Points, guesses: Float[Array, "K D"]) -> Float[Array, "K D"]:

@@ -98,7 +98,7 @@ def test_a_step_with_gaps_weights_and_labels_matches_the_reference(covariance):
 
 
 @pytest.mark.parametrize(
-    ("dimension", "covariance"), [(2, "full"), (6, "full"), (6, "diag"), (20, "spherical")]
+    ("dimension", "covariance"), [(2, "full"), (11, "full"), (6, "diag"), (20, "spherical")]
 )
 def test_large_data_gives_the_statistics_of_its_small_shards(dimension, covariance):
     # Only the whole is large enough to expand the quadratic form, and only where that is safe.

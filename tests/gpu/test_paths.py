@@ -11,7 +11,7 @@ import pytest
 from probjax import gmm, hmm, lds, mdp, pomdp, problems, rl
 from probjax._core import hardware
 from probjax._core.batching import batch_size
-from probjax._numerics import methods, parallel
+from probjax._numerics import methods
 from probjax.envs import CartPole
 from tests.models import points_near, random_gmm, random_hmm, random_lds, random_mdp
 from tests.support import EAGER_GPU, assert_close, for_cuda, with_gaps
@@ -38,7 +38,7 @@ def test_only_long_series_on_a_gpu_are_parallel_unless_the_method_says_otherwise
         traced = jax.jit(jax.vmap(function) if len(shape) > 1 else function)
         traced = traced.trace(jax.ShapeDtypeStruct((*shape, 2), np.float32))
         text = traced.lower(lowering_platforms=(platform,)).as_text(debug_info=True)
-        return parallel.parallel_scan.__name__ in text
+        return "parallel_in_time" in text
 
     with hardware.assuming(None):
         assert is_parallel("cuda", (1000,))
