@@ -35,11 +35,10 @@ def no_fallback(monkeypatch):
     def spoiler(is_sound, x):
         return jnp.where(is_sound, 1, jnp.nan if x.dtype.kind == "f" else 0).astype(x.dtype)
 
-    def parallel_alone(job, parallel, sequential, members=None):
-        result, is_sound = parallel(job.lanes(hardware.possible_tunings()[-1]))
+    def parallel_alone(result, is_sound, sequential):
         return jax.tree.map(lambda x: x * spoiler(is_sound, x), result)
 
-    monkeypatch.setattr(methods, "_sound_result", parallel_alone)
+    monkeypatch.setattr(methods, "_if_sound", parallel_alone)
     # A tuning of its own keeps these programs apart in JAX's caches. Lanes have several steps.
     with hardware.assuming(hardware.CPU._replace(lane_entries=0, least_lanes=23)):
         yield

@@ -1,11 +1,14 @@
 """The sizes and layouts that suit each kind of processor, and the choice between them."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 T = TypeVar("T")
 
@@ -123,3 +126,35 @@ def tuned(choose: Callable[[Tuning], Any], run: Callable[[Any], T]) -> T:
         return run_tuned
 
     return lax.platform_dependent(cpu=branch(CPU), default=branch(GPU))
+
+
+def tuned_lazily(run: Callable[..., T], like: T, *arguments: Any) -> T:
+    """`run(tuning, *arguments)`, traced only once the platform is known, and only for that one.
+
+    It must give results shaped `like` these, close over nothing traced, and be neither vmapped nor
+    differentiated. In return, a long path costs nothing on the platforms that do not take it.
+    """
+    if _assumed.value is not None:
+        return run(_assumed.value, *arguments)
+    (leaves, inputs), (types, outputs) = jax.tree.flatten(arguments), jax.tree.flatten(like)
+
+    def flat(tuning: Tuning, *leaves: Any) -> list[Any]:
+        with assuming(tuning), jax.default_matmul_precision("highest"):
+            return jax.tree.leaves(run(tuning, *inputs.unflatten(leaves)))
+
+    types = tuple(jax.typeof(x) for x in types)
+    return outputs.unflatten(_lazy.bind(*leaves, run=flat, types=types))
+
+
+def _lower_lazy(tuning: Tuning, context: Any, *leaves: Any, run: Any, types: Any) -> Any:
+    return mlir.lower_fun(functools.partial(run, tuning), multiple_results=True)(context, *leaves)
+
+
+_lazy = Primitive("tuned_lazily")
+_lazy.multiple_results = True
+_lazy.def_abstract_eval(lambda *_, run, types: types)
+_lazy.def_impl(
+    lambda *leaves, **options: jax.jit(functools.partial(_lazy.bind, **options))(*leaves)
+)
+mlir.register_lowering(_lazy, functools.partial(_lower_lazy, GPU))
+mlir.register_lowering(_lazy, functools.partial(_lower_lazy, CPU), platform="cpu")

@@ -118,10 +118,11 @@ def kernel(
             causes = [report for report in convergence if report.message.value]
             return spoil_unless(valid, result), status, causes, refusals
 
-        def compiled(values: list[Any], placement: Placement | None) -> tuple:
-            if placement is None:
-                return checked(values)
-            return placement.run(checked, values, row_axis)
+        def compiled(values: list[Any], placement: Placement | None, tuning: Static) -> tuple:
+            with hardware.assuming(tuning.value):
+                if placement is None:
+                    return checked(values)
+                return placement.run(checked, values, row_axis)
 
         usual, with_options = jax.jit(compiled), jax.jit(compiled, compiler_options=cpu_options)
 
@@ -136,11 +137,10 @@ def kernel(
                 values.append(None if optional and value is None else kind.convert(name, value))
             is_plain = not under_transformation()
             tuning = hardware.certain_tuning() if is_plain else None
-            run = with_options if cpu_options and tuning == hardware.CPU else usual
+            run = with_options if cpu_options and tuning is hardware.CPU else usual
             placement = Placement.of(values, [values[place] for place in places])
             inputs = values if is_plain or placement is None else pinned(values)
-            with hardware.assuming(tuning):
-                result, status, causes, refusals = run(inputs, placement)
+            result, status, causes, refusals = run(inputs, placement, Static(tuning))
             status = None if is_traced(status) else np.asarray(status)
             if status is None or status == _INVALID:
                 if placement is None:

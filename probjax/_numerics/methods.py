@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from probjax._core.arguments import Static, one_of
 from probjax._core.batching import all_in_batch, batch_size
-from probjax._core.hardware import Tuning, possible_tunings, tuned
+from probjax._core.hardware import Tuning, possible_tunings, tuned, tuned_lazily
 from probjax._core.kernel import full_precision
 
 T = TypeVar("T")
@@ -61,8 +61,14 @@ def run_by_method(
 
     @jax.custom_batching.custom_vmap
     def general(*arguments: Any) -> T:
-        attempt = functools.partial(parallel, *arguments)
-        return _sound_result(job, attempt, functools.partial(sequential, *arguments))
+        shapes = jax.eval_shape(sequential, *arguments)
+
+        def attempt(tuning: Tuning, *arguments: Any) -> tuple[T, Array]:
+            lanes = job.lanes(tuning)
+            return parallel(*arguments, lanes) if lanes else _declined(shapes)
+
+        tried = tuned_lazily(attempt, _declined(shapes), *arguments)
+        return _if_sound(*tried, functools.partial(sequential, *arguments))
 
     @general.def_vmap
     @full_precision
@@ -86,29 +92,24 @@ def derive_by_method(job: Job, run: Callable[[int], tuple[T, Array]], inputs: An
     differentiate. `inputs` tell the size of a batch, if only to the compiler."""
     if job.is_sequential:
         return run(0)[0]
-    return _sound_result(job, run, jax.jit(lambda: run(0)[0]), batch_size(inputs))
-
-
-def _sound_result(
-    job: Job,
-    parallel: Callable[[int], tuple[T, Array]],
-    sequential: Callable[[], T],
-    members: Array | None = None,
-) -> T:
-    """The sequential pass stands outside the choice of platform, so that it is traced once. Where
-    it is the path, the compiler sees a constant, and drops the rest."""
-    shapes = jax.eval_shape(sequential)
-
-    def decline() -> tuple[T, Array]:
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), jnp.array(False)
+    sequential, members = jax.jit(lambda: run(0)[0]), batch_size(inputs)
+    decline = functools.partial(_declined, jax.eval_shape(sequential))
 
     def attempt(plan: tuple[int, int]) -> tuple[T, Array]:
         lanes, most_members = plan
-        if not lanes:
-            return decline()
-        if members is None:
-            return parallel(lanes)
-        return lax.cond(members <= most_members, lambda: parallel(lanes), decline)
+        return (
+            lax.cond(members <= most_members, lambda: run(lanes), decline) if lanes else decline()
+        )
 
-    result, is_sound = tuned(lambda tuning: (job.lanes(tuning), job.most_members(tuning)), attempt)
+    tried = tuned(lambda tuning: (job.lanes(tuning), job.most_members(tuning)), attempt)
+    return _if_sound(*tried, sequential)
+
+
+def _declined(shapes: Any) -> tuple[Any, Array]:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), jnp.array(False)
+
+
+def _if_sound(result: T, is_sound: Array, sequential: Callable[[], T]) -> T:
+    """The sequential pass stands outside the choice of platform, so that it is traced once. Where
+    it is the path, the compiler sees a constant, and drops the rest."""
     return lax.cond(all_in_batch(is_sound), lambda: result, sequential)

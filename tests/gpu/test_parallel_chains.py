@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +46,19 @@ def test_an_outlier_that_only_an_unreachable_state_explains_changes_nothing():
     y[100] = 1e5
     got, want = (hmm.filter(model, y, method=method) for method in ("parallel", "sequential"))
     assert_close(got, want, 1e-5)
+
+
+@pytest.mark.old_jax
+def test_the_path_that_is_traced_only_when_compiled_gives_the_same():
+    rng = np.random.default_rng(0)
+    model = random_hmm(rng, 2, "categorical")
+    y = hmm_sequence(rng, model, 600, 0.1).reshape(2, 300)
+
+    def results(method):
+        each = jax.value_and_grad(functools.partial(hmm.log_likelihood, method=method))
+        return jax.jit(jax.vmap(each, (None, 0)))(model, y)
+
+    assert_close(results("parallel"), results("sequential"), 1e-5)
 
 
 def test_derivatives_equal_the_sequential_ones_also_at_zeros(no_fallback, float64):

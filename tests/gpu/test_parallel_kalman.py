@@ -61,7 +61,8 @@ def test_a_model_whose_stretches_do_not_compose_gets_the_sequential_result():
     # Given the state before it, this reading has no noise at all.
     exact = TREND.replace(initial_cov=np.eye(2), transition_cov=np.diag([0, 1]), emission_cov=[[0]])
     y = np.random.default_rng(0).normal(size=40)
-    got, want = (lds.filter(exact, y, method=method) for method in ("parallel", "sequential"))
+    got = jax.jit(lambda y: lds.filter(exact, y, method="parallel"))(y)
+    want = lds.filter(exact, y, method="sequential")
     assert_close((got.means, got.covs), (want.means, want.covs), 1e-6)
     np.testing.assert_allclose(got.means[1:, 1], np.diff(y), atol=1e-5)
 
