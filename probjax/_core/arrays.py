@@ -1,6 +1,7 @@
 """Conversion of what users pass into arrays, on the host, before anything is compiled."""
 
 import contextlib
+import functools
 from typing import Any
 
 import jax
@@ -22,9 +23,13 @@ def is_traced(tree: Any) -> bool:
 
 
 def under_transformation() -> bool:
-    state = get_opaque_trace_state()
+    return get_opaque_trace_state() != _untransformed_state()
+
+
+@functools.cache
+def _untransformed_state() -> Any:
     with eval_context():
-        return state != get_opaque_trace_state()
+        return get_opaque_trace_state()
 
 
 def _at_once(array: Any) -> Any:
