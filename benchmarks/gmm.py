@@ -1,4 +1,4 @@
-"""Twenty EM iterations with full covariances, in float32, from the same start."""
+"""Twenty EM iterations in float32, from the same start."""
 
 from functools import partial
 
@@ -11,12 +11,13 @@ from benchmarks.harness import Run, Workload
 ITERATIONS = 20
 
 
-def em(num_points, dimension, size, target, separation=2.0):
+def em(num_points, dimension, size, target, separation=2.0, covariance="full"):
     rng = np.random.default_rng(0)
     centres = separation * rng.normal(size=(size, dimension))
     x = centres[rng.integers(size, size=num_points)] + rng.normal(size=(num_points, dimension))
     x = x.astype(np.float32)
     weights, covs = np.full(size, 1 / size), np.tile(np.eye(dimension), (size, 1, 1))
+    covs = covs if covariance == "full" else np.ones((size, dimension))
     means = centres + 0.3 * rng.normal(size=centres.shape)
 
     def sklearn():
@@ -24,6 +25,7 @@ def em(num_points, dimension, size, target, separation=2.0):
 
         mixture = GaussianMixture(
             size,
+            covariance_type=covariance,
             max_iter=ITERATIONS,
             tol=0,
             init_params="random_from_data",
@@ -36,7 +38,8 @@ def em(num_points, dimension, size, target, separation=2.0):
     def gmmx():
         from gmmx import EMFitter, GaussianMixtureModelJax
 
-        start = GaussianMixtureModelJax.from_squeezed(*map(jnp.asarray, (means, covs, weights)))
+        fields = map(jnp.asarray, (means, covs, weights))
+        start = GaussianMixtureModelJax.from_squeezed(*fields, covariance_type=covariance)
         fitter, points = EMFitter(max_iter=ITERATIONS, tol=0.0), jnp.asarray(x)
         return Run(lambda: fitter.fit(points, start).gmm, lambda fitted: fitted.means_numpy)
 
@@ -57,5 +60,6 @@ WORKLOADS = {
     "GMM EM, D=4, K=8, 500k points, far apart": partial(em, 500_000, 4, 8, 10, separation=100),
     "GMM EM, D=16, K=8, 100k points": partial(em, 100_000, 16, 8, 5),
     "GMM EM, D=64, K=8, 16k points": partial(em, 16_000, 64, 8, 2),
+    "GMM EM, diagonal, D=32, K=32, 100k points": partial(em, 100_000, 32, 32, 2, covariance="diag"),
     "GMM EM, D=2, K=3, 700 points": partial(em, 700, 2, 3, 5),
 }

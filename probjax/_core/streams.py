@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from probjax._core.arrays import as_array, as_indices, is_traced
+from probjax._core.arrays import as_array, as_indices
 from probjax._core.meshes import is_spread
 
 T = TypeVar("T")
@@ -22,7 +22,8 @@ class Stream:
     """Each batch is an array, which is the first of `fields`, or a mapping of them.
 
     Every new shape is compiled, so past the first few, batches are padded to powers of two.
-    `step_rank(observations)` is the number of axes in a step; points have none.
+    `step_rank(observations)` is the number of axes in a step; points have none. A time-varying
+    model has a `length`, to which shorter sequences are padded.
     """
 
     def __init__(
@@ -30,37 +31,48 @@ class Stream:
         batches: Batches,
         fields: tuple[str, ...],
         step_rank: Callable[[Any], int] | None = None,
+        length: int = 0,
     ) -> None:
-        is_one_batch = hasattr(batches, "__array__") or isinstance(batches, Mapping | str)
-        if is_one_batch or not (callable(batches) or isinstance(batches, Iterable)):
-            kind = type(batches).__name__
-            raise TypeError(f"batches must be a list of batches or a function, not of type {kind}")
         if isinstance(batches, Iterator):
             raise TypeError(
                 "batches is an iterator, which one pass uses up, but EM makes a pass for each "
                 "iteration: give the function that makes it"
             )
-        self._batches, self._fields, self._step_rank = batches, fields, step_rank
+        self._batches, self._fields = batches, fields
+        self._step_rank, self._length = step_rank, length
         self._shapes: list[tuple[int, ...]] = []
         self._columns: list[Any] | None = None
 
     def map(self, function: Callable[..., T]) -> Iterator[T]:
-        """`function(**batch)` for each batch that is not empty. Errors say which it was."""
-        source = self._batches if isinstance(self._batches, Iterable) else self._batches()
-        for index, given in enumerate(source):
+        """`function(**batch)` for each batch that has data and weight. Errors say which it was."""
+        for index, given in enumerate(self._one_pass()):
             try:
                 batch = self._as_batch(given)
-                if batch[self._fields[0]].shape[:1] != (0,):
+                counts = (batch[name].any() for name in batch.keys() & {"weights", "lengths"})
+                if batch[self._fields[0]].shape[:1] != (0,) and all(counts):
                     yield self._call(function, batch)
             except ValueError as error:
                 raise ValueError(f"in batch {index}: {error}") from None
 
+    def _one_pass(self) -> Iterable[Any]:
+        source: Any = self._batches
+        source = source() if callable(source) and not isinstance(source, Iterable) else source
+        is_one_batch = hasattr(source, "__array__") or isinstance(source, Mapping | str)
+        if is_one_batch or not isinstance(source, Iterable):
+            raise TypeError(
+                "batches must be a list of batches, or a function that returns an iterator of "
+                f"them, but gave a value of type {type(source).__name__}"
+            )
+        return source
+
     def _as_batch(self, given: Any) -> Batch:
         first = self._fields[0]
-        if isinstance(given, tuple):
-            raise ValueError(f"a tuple is ambiguous: give an array, or a dict of {self._fields}")
+        if given is None or isinstance(given, tuple):
+            kind = type(given).__name__
+            raise ValueError(f"a batch must be an array or a dict of {self._fields}, not a {kind}")
         batch = given if isinstance(given, Mapping) else {first: given}
-        if batch.get(first) is None or not set(batch) <= set(self._fields):
+        batch = {name: x for name, x in batch.items() if x is not None}
+        if first not in batch or not set(batch) <= set(self._fields):
             wanted = f"{first!r}, and may have {self._fields[1:]}"
             raise ValueError(f"a dict must have the key {wanted}, but has {tuple(batch)}")
         if hasattr(batch[first], "columns"):
@@ -68,16 +80,13 @@ class Stream:
             self._columns = self._columns or columns
             if columns != self._columns:
                 raise ValueError(f"the columns are {columns}, but were {self._columns} before")
-        arrays = {name: as_array(name, x) for name, x in batch.items() if x is not None}
-        if is_traced(arrays):
-            raise TypeError("batches are read in a Python loop, so they cannot be traced")
-        return arrays
+        return {name: as_array(name, x) for name, x in batch.items()}
 
     def _call(self, function: Callable[..., T], batch: Batch) -> T:
         shape = batch[self._fields[0]].shape
         if shape not in self._shapes and len(self._shapes) < _EXACT_SHAPES:
             self._shapes.append(shape)
-        if shape in self._shapes or any(map(is_spread, batch.values())):
+        if (shape in self._shapes and not self._length) or any(map(is_spread, batch.values())):
             return function(**batch)
         try:
             return function(**self._padded(batch))
@@ -95,7 +104,8 @@ class Stream:
         lengths = as_indices("lengths", batch.get("lengths", np.full(number, length)))
         if np.max(lengths) > length:
             raise ValueError("padding would hide that a sequence is too long")
-        longer = functools.partial(_extended, axis=1, extra=_spare(length, _SHORTEST))
+        extra = max(self._length - length, 0) if self._length else _spare(length, _SHORTEST)
+        longer = functools.partial(_extended, axis=1, extra=extra)
         batch = {
             name: x if name in ("weights", "lengths") else longer(x) for name, x in batch.items()
         }

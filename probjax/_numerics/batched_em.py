@@ -4,11 +4,12 @@ import functools
 import inspect
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from probjax._core.arguments import Argument
 from probjax._core.arrays import as_floats, under_transformation
@@ -24,16 +25,34 @@ _NUMBER = Argument(as_floats)
 _SIZE_ROUNDING = 1e-5
 
 
+class _Totals(NamedTuple):
+    """Sums over a pass, which is made in Python's own precision."""
+
+    log_likelihood: Any = 0.0
+    size: Any = 0.0
+    shift: Any = 0.0
+    checksum: Any = 0
+
+
+class Terms(NamedTuple):
+    """What one batch gives."""
+
+    stats: Any
+    totals: _Totals
+    problem: Any
+
+
 def batch_kernel(set_up: Callable[..., Setup], **kinds: Argument) -> Callable[..., Any]:
     """A kernel with the arguments of `set_up`, which gives its `Setup` without the rows or, given
-    an `iterate`, the batch's statistics, log-likelihood, size and shift."""
+    an `iterate`, the batch's `Terms`."""
 
-    def on_batch(*, iterate: Any, **arguments: Any) -> Any:
+    def on_batch(*, iterate: Any, **arguments: Any) -> Setup | Terms:
         setup = set_up(**arguments)
         if iterate is None:
             return setup._replace(rows=None)
-        expected = setup.algorithm.expect(iterate, setup.rows, setup.problem)
-        return *expected, setup.size, setup.shift
+        stats, total = setup.algorithm.expect(iterate, setup.rows, setup.problem)
+        totals = _Totals(total, setup.size, setup.shift, _checksum(setup.rows[0]))
+        return Terms(stats, totals, setup.problem)
 
     signature = inspect.signature(set_up)
     last = inspect.Parameter("iterate", inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -42,51 +61,70 @@ def batch_kernel(set_up: Callable[..., Setup], **kinds: Argument) -> Callable[..
     return kernel(iterate=_AS_IT_IS, **kinds)(on_batch)
 
 
+def _checksum(data: Any) -> Array:
+    """The bits of the points or steps that have weight, added up with no regard to their order."""
+    bits = jax.tree.leaves(data)[0].astype(jnp.float32).view(jnp.uint32)
+    if data.weights is not None:
+        bits *= jnp.expand_dims(data.weights > 0, range(data.weights.ndim, bits.ndim))
+    return bits.sum(dtype=jnp.uint32)
+
+
 def run_on_batches(
-    on_batch: Callable[..., Any], stream: Stream, max_iters: int, tol: Any, progress: bool
+    on_batch: Callable[..., Any],
+    stream: Stream,
+    max_iters: int,
+    tol: Any,
+    progress: bool,
+    check: Callable[[Any], None] = lambda problem: None,
 ) -> Fit:
-    """`run_em`, for a `batch_kernel` that lacks only the fields of a batch."""
+    """`run_em`, for a `batch_kernel` that lacks only the fields of a batch.
+
+    `check` sees the problem of all the batches together.
+    """
     if under_transformation():
         raise TypeError("em_batches loops in Python, so it cannot be used under jit, vmap or grad")
     setup = next(stream.map(on_batch), None)
     if setup is None:
-        raise ValueError("batches must hold at least one batch that is not empty")
+        raise ValueError("batches must hold at least one batch that has data and weight")
     state, first = _begin(setup, max_iters=max_iters, tol=tol), None
     bar = ProgressBar("EM", max_iters + 1) if progress else None
     while not state.finished:
-        sums, total, size, shift = _pass(
-            functools.partial(on_batch, iterate=state.candidate), stream
-        )
-        first = first or (size, shift)
-        _require_same_data(size, first[0])
-        state = _advance(setup, state, sums, total + (shift - first[1]), size, tol=tol)
+        terms = stream.map(functools.partial(on_batch, iterate=state.candidate))
+        sums, totals, setup = _add_up(terms, setup)
+        first = first or totals
+        _require_same_data(totals, first)
+        check(setup.problem)
+        total = totals.log_likelihood + (totals.shift - first.shift)
+        state = _advance(setup, state, sums, total, totals.size, tol=tol)
         if bar:
             bar.tick()
     if bar:
         bar.close(state.finished)
-    fit = _finish(setup, state, first and first[1])
+    fit = _finish(setup, state, first and first.shift)
     if not fit.converged and tol != 0:
         warnings.warn(f"em_batches did not converge: {ADVICE}", ConvergenceWarning, stacklevel=3)
     return fit
 
 
-def _pass(on_batch: Callable[..., Any], stream: Stream) -> tuple[Any, float, float, float]:
-    """The sums over all batches. The numbers are added up in Python's own precision."""
-    sums, totals = None, [0.0] * 3
-    for stats, *numbers in stream.map(on_batch):
+def _add_up(batches: Iterator[Terms], setup: Setup) -> tuple[Any, _Totals, Setup]:
+    sums, totals = None, _Totals()
+    for stats, own, problem in batches:
         sums = _added(sums, stats)
-        totals = [total + float(number) for total, number in zip(totals, numbers, strict=True)]
-    return sums, *totals  # pyright: ignore
+        totals = _Totals(*(total + x.item() for total, x in zip(totals, own, strict=True)))
+        setup = setup._replace(problem=setup.algorithm.join(setup.problem, problem))
+    return sums, totals, setup
 
 
-def _require_same_data(size: float, first: float) -> None:
-    if first == 0:
+def _require_same_data(totals: _Totals, first: _Totals) -> None:
+    if first.size == 0:
         raise ValueError("batches must have some weight, and give their data anew on each pass")
-    if not math.isclose(size, first, rel_tol=_SIZE_ROUNDING):
-        raise ValueError(
-            f"batches must give the same data on each pass, but gave {first:.9g} points or steps "
-            f"on the first and {size:.9g} on a later one"
+    if not math.isclose(totals.size, first.size, rel_tol=_SIZE_ROUNDING):
+        sizes = (
+            f"{first.size:.9g} points or steps on the first and {totals.size:.9g} on a later one"
         )
+        raise ValueError(f"batches must give the same data on each pass, but gave {sizes}")
+    if (totals.checksum - first.checksum) % 2**32:
+        raise ValueError("batches must give the same data on each pass, but gave other values")
 
 
 @jax.jit

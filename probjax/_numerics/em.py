@@ -64,6 +64,7 @@ class Algorithm(NamedTuple):
             Only an EM that has it is extrapolated.
         ascends: problem -> whether it is the likelihood itself that rises, not a penalised one.
         assemble: (the given model, iterate) -> the fitted model.
+        join: the problems of two batches of rows -> that of both.
     """
 
     expect: Callable[[Any, Any, Any], tuple[Any, Array]]
@@ -72,6 +73,7 @@ class Algorithm(NamedTuple):
     repair: Callable[[Any, Any], tuple[Any, Array]] | None = None
     ascends: Callable[[Any], Array | bool] = lambda problem: True
     assemble: Callable[[Any, Any], Any] = lambda given, fields: given.replace(**fields)
+    join: Callable[[Any, Any], Any] = lambda first, second: first
 
     def step(self, iterate: Any, data: tuple[Any, Any]) -> tuple[Any, Array]:
         """The next iterate, and the log-likelihood of this one. `data` is (rows, problem)."""
@@ -84,7 +86,8 @@ class Setup(NamedTuple):
 
     Attributes:
         given, start: the starting model, and its iterate.
-        rows, problem: the data, and all else that an iteration needs.
+        rows: the points or windows, and then what `expect` must know of them.
+        problem: all else that an iteration needs.
         size: the weighted number of points or steps.
         shift: what `expect` leaves out of the log-likelihood, so that small gains show in any unit.
     """

@@ -87,9 +87,18 @@ def run_by_method(
     return general(*arguments)
 
 
-def derive_by_method(job: Job, run: Callable[[int], tuple[T, Array]], inputs: Any) -> T:
+def derive_by_method(
+    job: Job,
+    run: Callable[[int], tuple[T, Array]],
+    inputs: Any,
+    is_safe: Callable[[int], Array | bool] = lambda lanes: True,
+) -> T:
     """`run(lanes)`, or `run(0)` if that is not the path or not sound, in a form that JAX can
-    differentiate. `inputs` tell the size of a batch, if only to the compiler."""
+    differentiate. `inputs` tell the size of a batch, if only to the compiler.
+
+    An overflow would reach the derivative even from a result that is not used, so `is_safe(lanes)`
+    must rule that out beforehand.
+    """
     if job.is_sequential:
         return run(0)[0]
     sequential, members = jax.jit(lambda: run(0)[0]), batch_size(inputs)
@@ -97,9 +106,10 @@ def derive_by_method(job: Job, run: Callable[[int], tuple[T, Array]], inputs: An
 
     def attempt(plan: tuple[int, int]) -> tuple[T, Array]:
         lanes, most_members = plan
-        return (
-            lax.cond(members <= most_members, lambda: run(lanes), decline) if lanes else decline()
-        )
+        if not lanes:
+            return decline()
+        may_run = lax.cond(members <= most_members, lambda: is_safe(lanes), lambda: False)
+        return lax.cond(all_in_batch(may_run), lambda: run(lanes), decline)
 
     tried = tuned(lambda tuning: (job.lanes(tuning), job.most_members(tuning)), attempt)
     return _if_sound(*tried, sequential)

@@ -132,6 +132,12 @@ def propagated(
     return parallel_scan(step, zeros, (incoming, pushes), operators, lanes, reverse=reverse)[0]
 
 
+def stay_finite(matrices: Float[Array, "T n n"], lanes: int, *, reverse: bool = False) -> Array:
+    """Whether the products that `propagated` forms do. One that overflows turns 0 into NaN."""
+    matrices = lax.stop_gradient(matrices)
+    return (propagated(matrices, jnp.zeros_like(matrices[:, 0]), lanes, reverse=reverse) == 0).all()
+
+
 def linear_scan(
     step: Callable[[Carry, Any], tuple[Carry, T]],
     init: Carry,

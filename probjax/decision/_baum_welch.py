@@ -88,13 +88,13 @@ def maximize(counts: dict[str, Array], given: World) -> dict[str, Array]:
 
 def set_up(world: World, windows: Window, learn: frozenset[str]) -> Setup:
     algorithm = Algorithm(
-        lambda fields, windows, given: expect(given.replace(**fields), windows, frozenset(fields)),
+        lambda fields, rows, given: expect(given.replace(**fields), rows[0], frozenset(fields)),
         lambda _, counts, given: maximize(counts, given),
         lambda fields, _: jax.tree.map(jnp.ones_like, fields),
         _repair if learn else None,
     )
     fields, size = {name: getattr(world, name) for name in learn}, windows.weights.sum()
-    return Setup(algorithm, world, fields, windows, world, size, jnp.zeros_like(size))
+    return Setup(algorithm, world, fields, (windows,), world, size, jnp.zeros_like(size))
 
 
 def _repair(fields: dict, latest: dict) -> tuple[dict, Array]:

@@ -137,7 +137,7 @@ def em_batches(
         if "actions" not in batch:
             raise ValueError('a batch must be a dict with "observations" and "actions"')
         result = _on_batch(world, learn=learn, iterate=iterate, **batch)
-        if iterate is not None and not math.isfinite(result[1]):
+        if iterate is not None and not math.isfinite(result.totals.log_likelihood):
             e_step(world, **batch)  # This names the observation that is ruled out.
         return result
 

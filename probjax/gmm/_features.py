@@ -19,7 +19,7 @@ _MAX_FULL_DIMENSION = 16
 _MIN_POINTS = 2**13
 # Expanding multiplies rounding errors by the square of a component's distance from the centre,
 # in its own standard deviations. In float32 these limits, in any one direction and in all
-# together, keep covariances right to about 5e-5 and log densities to about 2e-4.
+# together, keep covariances right to about 7e-5 and log densities to about 2e-4.
 _MAX_GROWTH, _MAX_TOTAL_GROWTH = 600, 3000
 
 

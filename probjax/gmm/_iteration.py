@@ -19,6 +19,7 @@ class _Problem(NamedTuple):
     units: Array
     ridge: Array
     start: GMM
+    has_column: Array
 
 
 def set_up(model: GMM, points: Points, ridge: float | Array, constraints: Constraints) -> Setup:
@@ -27,26 +28,32 @@ def set_up(model: GMM, points: Points, ridge: float | Array, constraints: Constr
     units = jnp.sqrt(overall)
     complete = is_complete(points.x)
     weights = jnp.ones_like(points.x[:, 0]) if points.weights is None else points.weights
-    gaps = update_if(
-        ~complete, lambda: points._replace(weights=weights).summed(_gaps), jnp.zeros_like(units)
-    )
-    shift = (gaps - weights.sum()) @ jnp.log(units)
+    everywhere = jnp.full_like(units, weights.sum())
+    seen = update_if(~complete, lambda: points._replace(weights=weights).summed(_seen), everywhere)
     algorithm = Algorithm(
         _expect,
         functools.partial(_maximize, constraints),
         lambda model, _: scales(model),
         ascends=lambda problem: problem.ridge == 0,
         assemble=lambda _, model: model,
+        join=lambda first, second: first._replace(has_column=first.has_column | second.has_column),
     )
-    problem = _Problem(units, jnp.asarray(ridge), model)
+    problem = _Problem(units, jnp.asarray(ridge), model, seen > 0)
+    shift = -seen @ jnp.log(units)
     return Setup(algorithm, model, model, (points, complete), problem, weights.sum(), shift)
 
 
-def _gaps(points: Points) -> Array:
-    """The weight that each column lacks."""
+def require_every_column(problem: _Problem) -> None:
+    if not problem.has_column.all():
+        column = int(problem.has_column.argmin())
+        raise ValueError(f"x must have a value in every column, but no batch has one in {column}")
+
+
+def _seen(points: Points) -> Array:
+    """The weight that each column has."""
 
     def count(chunk: Points, is_new: Array) -> Array:
-        return (is_new * chunk.weights) @ jnp.isnan(chunk.x)  # pyright: ignore
+        return (is_new * chunk.weights) @ ~jnp.isnan(chunk.x)  # pyright: ignore
 
     return sum_chunks(count, points, chunk_size(points.x.shape[1]))
 

@@ -15,7 +15,7 @@ from probjax._core.streams import Batches, Stream
 from probjax._numerics.batched_em import batch_kernel, run_on_batches
 from probjax._numerics.em import ADVICE, MAX_ITERS, TOL, Fit, Setup, best_start, run_em
 from probjax.gmm import _model
-from probjax.gmm._iteration import set_up, summed_statistics
+from probjax.gmm._iteration import require_every_column, set_up, summed_statistics
 from probjax.gmm._maximization import (
     COVARIANCE_TYPES,
     FIELDS,
@@ -146,7 +146,7 @@ def em_batches(
     """
     on_batch = functools.partial(_on_batch, model, learn=learn, covariance=covariance, ridge=ridge)
     stream = Stream(batches, ("x", "weights", "labels"))
-    return run_on_batches(on_batch, stream, max_iters, tol, progress)
+    return run_on_batches(on_batch, stream, max_iters, tol, progress, require_every_column)
 
 
 @kernel(ADVICE, num_components=count(1), restarts=count(1), **_TRAINING)

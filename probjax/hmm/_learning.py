@@ -161,7 +161,9 @@ def em_batches(
     """
     options = {"learn": learn, "covariance": covariance, "ridge": ridge, "method": method}
     fields = "observations", "lengths", "weights"
-    stream = Stream(batches, fields, lambda observations: model.emission.step_rank(observations))
+    transition = _model.MODEL.convert("model", model).transition
+    length = len(transition) if transition.ndim == 3 else 0
+    stream = Stream(batches, fields, lambda steps: model.emission.step_rank(steps), length)
     on_batch = functools.partial(_on_batch, model, **options)
     return run_on_batches(on_batch, stream, max_iters, tol, progress)
 

@@ -103,7 +103,7 @@ def adjoints(
 def all_adjoints(series: Series, steps: Steps, lanes: int) -> tuple[Adjoint, Adjoint]:
     """`adjoints` of a whole series, with no shortcut, which JAX can differentiate."""
     F, H = series.transition, series.emission
-    matrices = series.uncut(closed_loop(F, steps.gains, H)).mT
+    matrices = series.closed_loops(steps.gains).mT
 
     def run(step: Any, start: Array, xs: Any) -> tuple[Array, Array]:
         def keeping(carry: Array, inputs: Any) -> tuple[Array, Any]:

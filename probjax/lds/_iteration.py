@@ -30,12 +30,18 @@ def set_up(
     squares = jnp.zeros(()) if controls is None else (controls**2).max((0, 1))
     problem = _Problem(over_steps(model, longest), squares)
     start = {name: getattr(model, name) for name in learn}, model.initial_mean
-    algorithm = Algorithm(_expect, _maximize, _scales, _repair, assemble=_assemble)
+    algorithm = Algorithm(_expect, _maximize, _scales, _repair, assemble=_assemble, join=_join)
     return Setup(algorithm, model, start, (windows, level), problem, size, level * size)
 
 
 def _assemble(given: LDS, iterate: _Iterate) -> LDS:
     return given.replace(**iterate[0])
+
+
+def _join(first: _Problem, second: _Problem) -> _Problem:
+    return first._replace(
+        control_squares=jnp.maximum(first.control_squares, second.control_squares)
+    )
 
 
 def _expect(

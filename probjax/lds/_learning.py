@@ -18,7 +18,7 @@ from probjax.lds import _model
 from probjax.lds._expectation import Statistics, expect
 from probjax.lds._iteration import set_up
 from probjax.lds._maximization import FIELDS, learnable, maximize
-from probjax.lds._model import LDS, over_steps
+from probjax.lds._model import LDS, over_steps, varying_fields
 from probjax.lds._starts import subspace_start
 
 _LEARN = some_of(*FIELDS)
@@ -128,8 +128,12 @@ def em_batches(
     >>> result.model.transition_cov.round(3).tolist()
     [[4.0]]
     """
+    model = _model.MODEL.convert("model", model)
     on_batch = functools.partial(_on_batch, model, learn=learn, method=method)
-    stream = Stream(batches, ("observations", "controls", "lengths", "weights"), lambda _: 1)
+    length = max(map(len, varying_fields(model).values()), default=0)
+    stream = Stream(
+        batches, ("observations", "controls", "lengths", "weights"), lambda _: 1, length
+    )
     return run_on_batches(on_batch, stream, max_iters, tol, progress)
 
 

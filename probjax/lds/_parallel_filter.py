@@ -30,9 +30,9 @@ from probjax.lds._recursion import (
 from probjax.lds._series import Series
 from probjax.lds._step import Mean, propagate
 
-# Roots match if they are within this many roundings. Products of thousands of steps differ by so
-# much with the order in which they are taken.
-_AGREEMENT_ROUNDINGS = 1024
+# Roots match if they are within this many roundings. Most models stay under 30; powers of an
+# ill-conditioned transition, across a long gap, do not.
+_AGREEMENT_ROUNDINGS = 256
 _MAX_CORRECTIONS = 6
 
 

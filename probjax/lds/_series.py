@@ -11,6 +11,7 @@ from probjax._numerics.linalg import matvec
 from probjax._numerics.methods import AUTO, Job
 from probjax._numerics.roots import psd_root
 from probjax.lds._model import LDS, Belief, over_steps
+from probjax.lds._step import closed_loop
 
 
 class Series(NamedTuple):
@@ -40,6 +41,9 @@ class Series(NamedTuple):
     @property
     def job(self) -> Job:
         return Job(self.method, len(self.readings), max(self.emission.shape[-2:]))
+
+    def closed_loops(self, gains: Float[Array, "T n m"]) -> Float[Array, "T n n"]:
+        return self.uncut(closed_loop(self.transition, gains, self.emission))
 
     def uncut(self, matrices: Float[Array, "T n n"]) -> Float[Array, "T n n"]:
         """Each step's matrix, or zero where nothing is passed on."""

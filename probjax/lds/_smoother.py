@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from probjax._core.kernel import full_precision
 from probjax._numerics.methods import derive_by_method, run_by_method
+from probjax._numerics.parallel import stay_finite
 from probjax.lds._adjoint import Stretch, all_adjoints, hindsight
 from probjax.lds._backward import CAN_CANCEL, backward
 from probjax.lds._batching import run_batchable
@@ -64,7 +65,10 @@ def _plainly(
 ) -> tuple[Hindsight, Array]:
     """The backward pass with no shortcut, which JAX can differentiate. Some fields are `known`."""
     first, following = derive_by_method(
-        series.job, lambda lanes: (all_adjoints(series, steps, lanes), jnp.array(True)), series
+        series.job,
+        lambda lanes: (all_adjoints(series, steps, lanes), jnp.array(True)),
+        series,
+        functools.partial(stay_finite, series.closed_loops(steps.gains).mT, reverse=True),
     )
     stretch = Stretch(series.transition, series.emission, steps, series.cuts)
     fields = hindsight(following, stretch) | known | {"terms": steps.terms}

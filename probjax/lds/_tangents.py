@@ -16,13 +16,12 @@ from jax import Array
 from probjax._core.kernel import full_precision
 from probjax._numerics.linalg import matmul, matvec, sandwich
 from probjax._numerics.methods import derive_by_method, run_by_method
-from probjax._numerics.parallel import linear_scan
+from probjax._numerics.parallel import linear_scan, stay_finite
 from probjax._numerics.scan import split_varying
 from probjax.lds._batching import run_batchable
 from probjax.lds._parallel_filter import forward_in_parallel
 from probjax.lds._recursion import DIFFERENTIABLE, Pass, Steps, forward, restart_if
 from probjax.lds._series import Series
-from probjax.lds._step import closed_loop
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -65,9 +64,12 @@ def _(
         return Steps(**{name: getattr(steps, name) for name in wanted})
 
     inputs = varying, result.steps, d_readings, d.drifts, series.cuts
-    kept = series.uncut(closed_loop(series.transition, result.steps.gains, series.emission))
+    kept = series.closed_loops(result.steps.gains)
     run = functools.partial(linear_scan, step, (d.mean, d.cov), inputs, kept)
-    d_steps, d_terms = derive_by_method(series.job, lambda n: (run(n), jnp.array(True)), series)
+    is_safe = functools.partial(stay_finite, kept)
+    d_steps, d_terms = derive_by_method(
+        series.job, lambda n: (run(n), jnp.array(True)), series, is_safe
+    )
     d_reused = np.zeros(result.reused.shape, jax.dtypes.float0)
     d_result = Pass(d_steps, d_reused, d_terms.sum(), *map(jnp.zeros_like, result[3:]))  # pyright: ignore
     return result._replace(steps=keep(result.steps)), d_result

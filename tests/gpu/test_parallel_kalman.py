@@ -67,6 +67,15 @@ def test_a_model_whose_stretches_do_not_compose_gets_the_sequential_result():
     np.testing.assert_allclose(got.means[1:, 1], np.diff(y), atol=1e-5)
 
 
+def test_a_derivative_whose_stretches_overflow_is_the_sequential_one():
+    def last(noise, method):
+        stable = np.diag([1.0, 0])
+        model = lds.LDS([0, 0], stable, np.diag([0.9, 1.5]), stable, [[1, 0]], noise * np.eye(1))
+        return lds.filter(model, np.ones(600), method=method).means[-1, 0]
+
+    assert_close(*(jax.grad(last)(1.0, method) for method in ("parallel", "sequential")), 1e-6)
+
+
 def test_derivatives_equal_the_sequential_ones(no_fallback, float64):
     rng = np.random.default_rng(0)
     model, direction = random_lds(rng, 2, 2), random_lds(rng, 2, 2)

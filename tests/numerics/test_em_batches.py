@@ -41,19 +41,35 @@ def test_extrapolated_em_takes_the_same_path_in_float64(float64):
     batch, lengths = pj.pad(sequences)
     want = hmm.em(model, batch, lengths=lengths)
     assert want.num_iters > 30
-    assert_close(hmm.em_batches(model, sequences), want, 1e-6)
+    idle = [{"observations": sequences[0], "weights": [0]}, {"observations": [[1]], "lengths": [0]}]
+
+    def shuffled():
+        return [*idle, *(sequences[i] for i in rng.permutation(5))]
+
+    assert_close(hmm.em_batches(model, shuffled), want, 1e-6)
 
 
-def test_series_with_controls_equal_those_in_memory():
+def test_a_time_varying_model_takes_shorter_sequences():
+    rng = np.random.default_rng(0)
+    model = random_hmm(rng, 2, "categorical").replace(transition=rng.dirichlet([2, 2], (11, 2)))
+    sequences = [hmm_sequence(rng, model, length) for length in (5, 12, 9)]
+    (batch, lengths), options = pj.pad(sequences), {"learn": "emission", **STEPS}
+    want = hmm.em(model, batch, lengths=lengths, **options)
+    assert_close(hmm.em_batches(model, sequences, **options), want, 1e-5)
+
+
+def test_series_with_controls_equal_those_in_memory(float64):
     rng = np.random.default_rng(0)
     model, lengths = random_lds(rng, 2, 1, 1), np.array([30, 4, 21, 30, 0, 17])
     y, u = with_gaps(rng, rng.normal(size=(6, 30, 1)), 0.1), rng.normal(size=(6, 29, 1))
+    # The unit of the controls, on which a leap depends, does not show in the first batch.
+    u[0], u[1:], options = 0, 1e-4 * u[1:], {"tol": np.array(0.0), "max_iters": 24}
     batches = [
         {"observations": y[part], "controls": u[part], "lengths": lengths[part]}
         for part in (slice(1), slice(1, 3), slice(3, 6))
     ]
-    want = lds.em(model, y, u, lengths=lengths, **STEPS)
-    assert_close(lds.em_batches(model, batches, **STEPS), want, 2e-5)
+    want = lds.em(model, y, u, lengths=lengths, **options)
+    assert_close(lds.em_batches(model, batches, **options), want, 1e-6)
 
 
 def test_episodes_equal_those_in_memory_and_an_impossible_one_is_named():
@@ -98,17 +114,21 @@ def test_not_converging_warns_and_progress_shows(capsys):
 
 
 def test_bad_batches_are_refused():
-    x = np.arange(10.0)
+    x, rng = np.arange(10.0), np.random.default_rng(0)
     once, sizes = iter([x, x]), iter([10, 10, 9])
     tables = [pd.DataFrame({name: x}) for name in "ab"]
     for error, message, batches in [
         (TypeError, "give the function that makes it", iter([x])),
-        (TypeError, "not of type ndarray", x),
+        (TypeError, "of type ndarray", x),
+        (TypeError, "of type NoneType", lambda: None),
+        (ValueError, "in batch 1: .* not a NoneType", [x, None]),
+        (ValueError, "no batch has one in 0", [x * np.nan]),
+        (ValueError, "gave other values", lambda: [rng.normal(size=10)]),
         (ValueError, "at least one batch", []),
         (ValueError, "same data on each pass", lambda: [x[: next(sizes)]]),
         (ValueError, "same data on each pass", lambda: once),
-        (ValueError, "some weight", [{"x": x, "weights": 0 * x}]),
-        (ValueError, "in batch 0: a tuple is ambiguous", [(x, x)]),
+        (ValueError, "has data and weight", [{"x": x, "weights": 0 * x}]),
+        (ValueError, "in batch 0: .* not a tuple", [(x, x)]),
         (ValueError, r"but has \('x', 'weight'\)", [{"x": x, "weight": x}]),
         (ValueError, r"in batch 1: the columns are \['b'\]", tables),
         (ValueError, r"in batch 2: .*x\[2\] is inf", [x, x[:9], [0, 1, np.inf]]),
