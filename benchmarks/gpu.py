@@ -59,9 +59,9 @@ def hmm_smoother(size, num_steps):
         call = hmm.dynamax_run("parallel_hmm_smoother", model, y, lambda r: r.smoothed_probs)
         return Run(call, lambda probs: probs)
 
-    # The peer carries unnormalised logarithms, which lose digits along a long series.
+    # The peer's parallel pass is about 2e-4 off at this length.
     peers = {"dynamax": dynamax}
-    return Workload(pj.hmm.smooth, (model, y), lambda r: r.probs, peers, 2, goal=1.5e-3)
+    return Workload(pj.hmm.smooth, (model, y), lambda r: r.probs, peers, 2, 1e-3, goal=1.5e-3)
 
 
 def backup(num_states, num_actions, width):
