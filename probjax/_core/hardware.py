@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 
 T = TypeVar("T")
 
@@ -131,8 +131,8 @@ def tuned(choose: Callable[[Tuning], Any], run: Callable[[Any], T]) -> T:
 def tuned_lazily(run: Callable[..., T], like: T, *arguments: Any) -> T:
     """`run(tuning, *arguments)`, traced only once the platform is known, and only for that one.
 
-    It must give results shaped `like` these, close over nothing traced, and be neither vmapped nor
-    differentiated. In return, a long path costs nothing on the platforms that do not take it.
+    It must give results shaped `like` these, close over nothing traced, and not be vmapped.
+    In return, a long path costs nothing on the platforms that do not take it.
     """
     if _assumed.value is not None:
         return run(_assumed.value, *arguments)
@@ -150,11 +150,20 @@ def _lower_lazy(tuning: Tuning, context: Any, *leaves: Any, run: Any, types: Any
     return mlir.lower_fun(functools.partial(run, tuning), multiple_results=True)(context, *leaves)
 
 
+def _run_now(*leaves: Any, run: Any, types: Any) -> Any:
+    return tuned(lambda tuning: tuning, lambda tuning: run(tuning, *leaves))
+
+
+def _lazy_jvp(primals: Any, tangents: Any, **options: Any) -> Any:
+    """jax 0.10 comes here when it forgets a derivative rule inside a loop."""
+    tangents = tuple(map(ad.instantiate_zeros, tangents))
+    return jax.jvp(functools.partial(_run_now, **options), tuple(primals), tangents)
+
+
 _lazy = Primitive("tuned_lazily")
 _lazy.multiple_results = True
 _lazy.def_abstract_eval(lambda *_, run, types: types)
-_lazy.def_impl(
-    lambda *leaves, **options: jax.jit(functools.partial(_lazy.bind, **options))(*leaves)
-)
+_lazy.def_impl(_run_now)
+ad.primitive_jvps[_lazy] = _lazy_jvp
 mlir.register_lowering(_lazy, functools.partial(_lower_lazy, GPU))
 mlir.register_lowering(_lazy, functools.partial(_lower_lazy, CPU), platform="cpu")

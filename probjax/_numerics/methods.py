@@ -57,34 +57,41 @@ def run_by_method(
     `sequential(*arguments)`. It must not be differentiated: `custom_vmap` has no reverse mode."""
     if job.is_sequential:
         return sequential(*arguments)
-    sequential = jax.jit(sequential)
+    # A None among the arguments would break forward mode through `custom_vmap`.
+    leaves, structure = jax.tree.flatten(arguments)
+    in_order = jax.jit(lambda leaves: sequential(*structure.unflatten(leaves)))
+
+    def in_parallel(leaves: list[Array], lanes: int) -> tuple[T, Array]:
+        return parallel(*structure.unflatten(leaves), lanes)
 
     @jax.custom_batching.custom_vmap
-    def general(*arguments: Any) -> T:
-        shapes = jax.eval_shape(sequential, *arguments)
+    def general(leaves: list[Array]) -> T:
+        shapes = jax.eval_shape(in_order, leaves)
 
-        def attempt(tuning: Tuning, *arguments: Any) -> tuple[T, Array]:
+        def attempt(tuning: Tuning, leaves: list[Array]) -> tuple[T, Array]:
             lanes = job.lanes(tuning)
-            return parallel(*arguments, lanes) if lanes else _declined(shapes)
+            return in_parallel(leaves, lanes) if lanes else _declined(shapes)
 
-        tried = tuned_lazily(attempt, _declined(shapes), *arguments)
-        return _if_sound(*tried, functools.partial(sequential, *arguments))
+        tried = tuned_lazily(attempt, _declined(shapes), leaves)
+        return _if_sound(*tried, lambda: in_order(leaves))
 
     @general.def_vmap
     @full_precision
-    def _(number: int, batched: Any, *arguments: Any) -> tuple[T, Any]:
-        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
+    def _(number: int, batched: Any, leaves: list[Array]) -> tuple[T, Any]:
+        if not any(batched[0]):  # Only tangents are mapped.
+            results = in_order(leaves)
+            return results, jax.tree.map(lambda _: False, results)
+        axes = ([0 if flag else None for flag in batched[0]],)
 
-        def together(*arguments: Any) -> tuple[T, Array]:
-            *arguments, lanes = arguments  # pyright: ignore
-            results, is_sound = jax.vmap(lambda *own: parallel(*own, lanes), axes)(*arguments)
+        def together(leaves: list[Array], lanes: int) -> tuple[T, Array]:
+            results, is_sound = jax.vmap(lambda own: in_parallel(own, lanes), axes)(leaves)
             return results, is_sound.all()
 
         batch = job._replace(members=job.members * number)
-        results = run_by_method(batch, together, jax.vmap(sequential, axes), *arguments)
+        results = run_by_method(batch, together, jax.vmap(in_order, axes), leaves)
         return results, jax.tree.map(lambda _: True, results)
 
-    return general(*arguments)
+    return general(leaves)
 
 
 def derive_by_method(

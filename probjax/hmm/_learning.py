@@ -179,10 +179,8 @@ def _set_up(
     ridge: float | Array,
     method: str,
 ) -> Setup:
-    plan, weights = (
-        plan_for(model, learn, covariance),
-        or_ones(weights, observations, model.initial.dtype),
-    )
+    plan = plan_for(model, learn, covariance)
+    weights = or_ones(weights, observations, model.initial.dtype)
     windows = pack(observations, lengths, weights, method)
     return set_up(model, windows, observations.shape[1], plan, jnp.asarray(ridge))
 

@@ -70,6 +70,15 @@ def test_derivatives_choose_their_path_by_the_size_of_the_batch():
         assert (jax.vmap(jax.vmap(slope))(np.ones((11, 10))) == 1).all()
 
 
+@pytest.mark.old_jax
+def test_a_lazy_path_runs_with_and_without_jit_and_has_a_derivative():
+    def unrolled(x):
+        return hardware.tuned_lazily(lambda tuning, x: tuning.unroll * x, x, x)
+
+    one, want = jnp.ones(()), hardware.tuned(lambda tuning: tuning.unroll, jnp.float32)
+    assert unrolled(one) == jax.jit(unrolled)(one) == jax.jvp(unrolled, (one,), (one,))[1] == want
+
+
 @pytest.mark.parametrize(("covariance", "gaps"), [("full", 0), ("spherical", 0), ("diag", 0.1)])
 def test_mixtures(covariance, gaps):
     rng = np.random.default_rng(0)

@@ -12,7 +12,7 @@ import probjax as pj
 from probjax import hmm
 from tests.models import hmm_sequence, random_hmm
 from tests.reference.hmm import forward_backward
-from tests.support import as_numpy, assert_close, seeds, shared_file
+from tests.support import as_numpy, assert_close, differences, seeds, shared_file
 
 
 def test_the_earthquakes_give_the_published_steps_and_optimum():
@@ -177,3 +177,14 @@ def test_a_users_own_emission_is_learned_with_gaps_and_an_unused_state():
     np.testing.assert_allclose(hmm.em(model, y).model.emission.rates, want, rtol=0.02)
     with pytest.raises(NotImplementedError, match="Exponential to define sample"):
         hmm.sample(jax.random.key(0), model, 5)
+
+
+@pytest.mark.old_jax
+def test_fixed_steps_on_a_long_sequence_have_a_second_derivative(float64):
+    y = np.random.default_rng(0).poisson(np.repeat([2, 6, 2, 6], 25)).astype(float)
+
+    def rate(t):
+        start = hmm.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], hmm.Poisson([1 + t, 9 * (1 + t)]))
+        return hmm.em(start, y, tol=0, max_iters=2).model.emission.rates[0]
+
+    np.testing.assert_allclose(jax.jit(jax.hessian(rate))(0.0), differences(rate)[1], rtol=1e-4)
