@@ -50,15 +50,20 @@ class Problem(NamedTuple):
         return self.side.value != 0
 
     @property
+    def game_payments(self) -> Float[Array, "S A #B"] | None:
+        """The payments among which nature chooses, or None if it draws."""
+        return self.payments if self.is_game else None
+
+    @property
     def is_plain(self) -> bool:
         """Whether this is the textbook's problem: the best action for the expected outcome."""
         return not self.is_game and self.temperature is None and self.weights is None
 
     def future(self, values: Float[Array, " S"]) -> Float[Array, "A S"]:
         """What each action is worth beyond `rewards`."""
-        if self.payments is None or not self.is_game:
+        if (payments := self.game_payments) is None:
             return self.discount * self.dynamics.expect(values)
-        return self.extreme(lambda v, paid: paid + self.discount * v, values, self.payments)
+        return self.extreme(lambda v, paid: paid + self.discount * v, values, payments)
 
     def extreme(self, function: Callable, values: Array, *others: Array) -> Float[Array, "A S"]:
         """Like `Dynamics.average`, but for nature's choice; 0 for a forbidden action."""
@@ -100,6 +105,11 @@ class Problem(NamedTuple):
         if self.temperature is not None:
             rewards -= self.temperature * unless_zero(jnp.log, policy)
         return self._replace(rewards=rewards, temperature=None, weights=policy)
+
+    def following_choice(
+        self, q_values: Float[Array, "A S"], actions: Int[Array, " S"]
+    ) -> "Problem":
+        return self.following(self.choose(q_values, actions))
 
     def against(self, replies: Replies | None) -> "Problem":
         """The problem in which nature has no choice, as it has none if `replies` is None."""

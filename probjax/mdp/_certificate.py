@@ -27,7 +27,7 @@ def error_bound(
 
     A plain problem's policy is known to be `resting` in some states, and must reach them.
     """
-    following = problem.following(problem.choose(problem.rewards, policy))
+    following = problem.following_choice(problem.rewards, policy)
     upper = _nudge(problem, values, 1, jnp.zeros_like(resting), problem.is_plain)
     soft = problem.temperature is not None
     lower = _nudge(problem if soft else following, values, -1, resting, problem.is_plain)
@@ -61,8 +61,8 @@ def _nudge(
     def step(state: tuple) -> tuple:
         bound, _, num_steps = state
         here = bound[:, None, None]
-        if problem.is_game and problem.payments is not None:
-            future = problem.extreme(rise, bound, here, problem.payments)
+        if problem.game_payments is not None:
+            future = problem.extreme(rise, bound, here, problem.game_payments)
         else:
             future = dynamics.average(rise, bound, here) + sign * roundoff * stakes
         excess = sign * problem.worth(problem.rewards + future) + soft_error(problem)

@@ -50,11 +50,11 @@ def _advantages(problem: Problem, found: Optimum, values: Array) -> Float[Array,
 def _fixed(problem: Problem, found: Optimum, values: Array) -> tuple[Problem, Array]:
     """The problem without choices, and the states in which its episode is over."""
     if problem.temperature is None:
-        fixed = problem.following(problem.choose(found.advantages, found.policy))
+        fixed = problem.following_choice(found.advantages, found.policy)
         fixed = fixed.against(found.replies)
     else:
         problem = problem.against(found.replies)
-        fixed = problem.following(problem.choose(_advantages(problem, found, values), found.policy))
+        fixed = problem.following_choice(_advantages(problem, found, values), found.policy)
     return fixed, ended(lax.stop_gradient(fixed))
 
 

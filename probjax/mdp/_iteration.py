@@ -63,8 +63,8 @@ def run_stages(task: Task) -> tuple[Stage, Iterate]:
     inf = jnp.full_like(problem.discount, jnp.inf)
     errors = jnp.zeros_like(problem.rewards) if task.reward_errors is None else task.reward_errors
     rewards = problem.rewards
-    if problem.payments is not None and problem.is_game:
-        rewards = jnp.broadcast_to(problem.payments, problem.dynamics.probs.shape)
+    if problem.game_payments is not None:
+        rewards = jnp.broadcast_to(problem.game_payments, problem.dynamics.probs.shape)
     stage = Stage(zeros, rewards, errors, zero)
     verdict = Verdict(inf, inf, inf, no, no)
     found = Iterate(
@@ -172,7 +172,7 @@ def _evaluate(
 ) -> tuple[Array, Array]:
     """A guess that is some of the way to the values of the latest policy, and the work done."""
     problem = stage.of(task.problem)
-    following = problem.following(problem.choose(latest.q_values, latest.policy))
+    following = problem.following_choice(latest.q_values, latest.policy)
 
     def step(fixed: Problem, guess: Array) -> tuple[Array, Array]:
         rest = residuals

@@ -20,15 +20,13 @@ _MAX_REPLIES = 100
 
 def reply(problem: Problem, values: Array, old: Replies | None = None) -> Replies | None:
     """Nature's choices, if it has any. `old` ones stand unless beaten by more than rounding."""
-    if problem.payments is None or not problem.is_game:
+    if (payments := problem.game_payments) is None:
         return None
     dynamics = problem.dynamics
     ahead = problem.discount * dynamics.at_successors(values)
-    scores = jnp.where(
-        dynamics.probs > 0, problem.side.value * (problem.payments + ahead), -jnp.inf
-    )
+    scores = jnp.where(dynamics.probs > 0, problem.side.value * (payments + ahead), -jnp.inf)
     if old is not None:
-        margins = 8 * unit_roundoff(values) * (jnp.abs(problem.payments) + jnp.abs(ahead))
+        margins = 8 * unit_roundoff(values) * (jnp.abs(payments) + jnp.abs(ahead))
         scores += jnp.where(jnp.arange(scores.shape[2]) == old[..., None], margins, 0)
     best = lax.argmax(scores, 2, jnp.int32)
     if old is None:

@@ -113,7 +113,7 @@ def _iterate(task: Task) -> Optimum:
         stage.base + (q_values + found.level),
         q_values - problem.worth(q_values),
         policy,
-        reply(problem.following(problem.choose(q_values, policy)), found.guess),
+        reply(problem.following_choice(q_values, policy), found.guess),
         task.endings.stranded,
         found.verdict.bound,
         found.num_iters,
@@ -142,7 +142,7 @@ def _settle(problem: Problem, near: Optimum, settings: Settings) -> Optimum:
 def _check_ending(task: Task, found: Optimum) -> Optimum:
     """A policy so slow to end that rounding hides it can leave no residual, and wrong values."""
     problem = task.problem
-    fixed = problem.following(problem.choose(found.q_values, found.policy)).against(found.replies)
+    fixed = problem.following_choice(found.q_values, found.policy).against(found.replies)
     return found._replace(converged=is_seen_to_end(fixed))
 
 

@@ -44,7 +44,7 @@ def settle(problem: Problem, start: Settled, settings: Settings) -> Settled:
     evaluate = functools.partial(_evaluate, paid.max())
 
     def improve(last: Settled) -> Settled:
-        following = problem.following(problem.choose(last.q_values, last.policy))
+        following = problem.following_choice(last.q_values, last.policy)
         values, work, replies = play_out(following, last.values, last.replies, evaluate)
         stranded = first(~_endings(following.against(replies))[1])
         q_values = problem.backup(values)
@@ -55,7 +55,7 @@ def settle(problem: Problem, start: Settled, settings: Settings) -> Settled:
         gaining = problem.worth(q_values) > followed + margin + 4 * soft_error(problem)
         if problem.weights is None:
             gaining |= policy != last.policy
-        following = problem.following(problem.choose(q_values, policy))
+        following = problem.following_choice(q_values, policy)
         answers = reply(following, values, replies)
         stable = ~gaining.any() & (replies is None or (answers == replies).all())
         effort = last.num_iters + 1, last.work + work
