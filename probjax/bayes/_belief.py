@@ -12,6 +12,7 @@ from probjax._core.arguments import Argument, Arguments, instance_of
 from probjax._core.pytree import Model
 from probjax.bayes._rewards import Moments, NormalGamma
 from probjax.bayes._transitions import Dirichlet, SparseDirichlet
+from probjax.mdp._arguments import require_finite_or_forbidden
 
 MOST_ENTRIES = 2**28
 
@@ -105,7 +106,7 @@ def _is_unit(array: Array) -> Array:
 
 
 def require_rewards(name: str, rewards: Float[Array, "S A *B"]) -> None:
-    checks.require(name, "be finite, or -inf to forbid", _is_reward, rewards)
+    require_finite_or_forbidden(name, rewards)
     explain = "all are -inf in state {}".format
     checks.require(name, "allow an action in each state", _has_action, rewards, explain=explain)
 
@@ -181,10 +182,6 @@ def _is_positive(array: Array) -> Array:
 
 def _has_positive(array: Array) -> Array:
     return _is_positive(array).any(-1)
-
-
-def _is_reward(rewards: Array) -> Array:
-    return rewards < jnp.inf
 
 
 def _has_action(rewards: Array) -> Array:

@@ -16,7 +16,7 @@ from probjax._numerics.alias import AliasTable
 from probjax.envs._base import LIMIT, BuiltIn
 from probjax.envs._tabular import Tabular, from_mdp
 from probjax.mdp._dynamics import Dynamics, row_sums, take
-from probjax.mdp._model import MDP, probabilities
+from probjax.mdp._model import MDP, next_states, probabilities
 from probjax.pomdp._acting import conditioned, predicted
 from probjax.pomdp._arguments import MODEL
 from probjax.pomdp._model import POMDP
@@ -128,7 +128,6 @@ def from_pomdp(model: POMDP, *, max_steps: int | None = None, observe: str = "sy
     if observe == "symbol":
         return Hidden(*hidden, max_steps=max_steps)
     probs = probabilities(seen) / row_sums(probabilities(seen))[..., None]
-    successors = getattr(model.transitions, "next_states", None)
     return Believed(
-        *hidden, model.initial, probs, successors, model.emissions.mT, max_steps=max_steps
+        *hidden, model.initial, probs, next_states(seen), model.emissions.mT, max_steps=max_steps
     )

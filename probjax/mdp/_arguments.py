@@ -89,8 +89,7 @@ def _check_rewards(name: str, rewards: Array, probs: Array, horizon: int | None)
             f"{name} has shape {rewards.shape}, which could be per step, state and action or per "
             f"state, action and successor: broadcast it to [T, S, A, B] = {probs.shape}"
         )
-    demand = "be finite, or -inf to forbid"
-    checks.require(name, demand, _is_reward, rewards, quick=checks.has_finite_sum)
+    require_finite_or_forbidden(name, rewards)
     steps = () if constant else rewards.shape[:1]
     rewards = rewards.reshape(rewards.shape + (1,) * (len(steps) + 3 - rewards.ndim))
     return jnp.broadcast_to(rewards, (*steps, *shape[:2], rewards.shape[-1]))
@@ -143,6 +142,11 @@ def require_allowed(name: str, policy: Array, allowed: Array) -> None:
         allowed,
         explain=lambda *index: f"it takes action {index[-1]} in {_place(*index[:-1])}",
     )
+
+
+def require_finite_or_forbidden(name: str, rewards: Array) -> None:
+    demand = "be finite, or -inf to forbid"
+    checks.require(name, demand, _is_reward, rewards, quick=checks.has_finite_sum)
 
 
 def _is_reward(rewards: Array) -> Array:

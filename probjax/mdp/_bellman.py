@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 from probjax._core.arguments import Static
 from probjax._numerics.linalg import unless_zero
 from probjax.mdp._dynamics import Dynamics, is_chosen, pick, pick_rows, row_sums
-from probjax.mdp._model import MDP, Sparse, allowed_actions, probabilities
+from probjax.mdp._model import MDP, allowed_actions, next_states, probabilities
 
 # Actions [S], or their probabilities [A, S].
 Policy = Int[Array, " S"] | Float[Array, "A S"]
@@ -168,9 +168,8 @@ def prepare(
     """`sums` are the `row_sums`, if they are at hand."""
     probs, rewards = probabilities(model), model.rewards
     allowed = allowed_actions(probs, rewards).T
-    successors = model.transitions.next_states if isinstance(model.transitions, Sparse) else None
     sums = row_sums(probs) if sums is None else sums
-    dynamics = Dynamics(probs, successors, jnp.where(allowed, 1 / sums.T, 0))
+    dynamics = Dynamics(probs, next_states(model), jnp.where(allowed, 1 / sums.T, 0))
     payments = jnp.where(rewards == -jnp.inf, 0, rewards)
     if outcome != "expected":
         rewards = jnp.where(allowed, jnp.zeros_like(dynamics.scales), -jnp.inf)

@@ -115,6 +115,10 @@ def probabilities(model: MDP) -> Float[Array, "*T S A B"]:
     return model.transitions.probs if isinstance(model.transitions, Sparse) else model.transitions
 
 
+def next_states(model: MDP) -> Int[Array, "*T S A B"] | None:
+    return model.transitions.next_states if isinstance(model.transitions, Sparse) else None
+
+
 def allowed_actions(probs: Array, rewards: Float[Array, "*T S A #B"]) -> Bool[Array, "*T S A"]:
     forbidding = rewards == -jnp.inf
     if rewards.shape[-1] == 1:

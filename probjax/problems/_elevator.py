@@ -46,7 +46,7 @@ def elevator(
     chances = as_floats("arrival_probs", arrival_probs)
     if np.shape(chances) not in ((), (num_floors,)):
         raise checks.shape_error("arrival_probs", chances, f"[num_floors] = ({num_floors},) or ()")
-    checks.require("arrival_probs", "be from 0 to 1", _is_probability, chances)
+    checks.require_fraction("arrival_probs", chances)
     probs = jnp.where(bits, chances, 1 - chances).prod(1)
 
     def successors(state: Array, action: Array) -> tuple[Array, Array, Array]:
@@ -80,7 +80,3 @@ def _call_bits(num_floors: int) -> np.ndarray:
     if num_floors > _MAX_FLOORS:
         raise ValueError(f"num_floors must be from 1 to {_MAX_FLOORS}, but is {num_floors}")
     return (np.arange(2**num_floors)[:, None] >> np.arange(num_floors)) % 2 == 1
-
-
-def _is_probability(chances: Array) -> Array:
-    return (chances >= 0) & (chances <= 1)
