@@ -208,8 +208,7 @@ def draw_number(step: Array | int) -> Array:
 def belief_shape(simulator: Simulator) -> tuple[int, int]:
     """Only in a model is it sure that an ending can be told from its observation. So any other
     environment has one more state, last, for ended episodes."""
-    num_states = simulator.require_observations("a belief over MDPs")
-    num_actions = simulator.require_actions("a belief over MDPs")
+    num_states, num_actions = simulator.table_shape("a belief over MDPs")
     return num_states + (not isinstance(simulator.env, Tabular)), num_actions
 
 

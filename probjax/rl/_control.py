@@ -37,24 +37,21 @@ class ActionValues(Training):
         return self.q_values.max(-1)
 
 
-def _table_shape(user: str, env: Env) -> tuple[int, int]:
-    simulator = Simulator(env)
-    return simulator.require_observations(user), simulator.require_actions(user)
-
-
 def _check_initial(name: str, values: Array, arguments: Arguments) -> Array:
-    shape = _table_shape("a table of action values", arguments["env"])
+    simulator = Simulator(arguments["env"])
+    shape = simulator.table_shape("a table of action values")
     values = values if values.ndim == 0 else checks.with_shape(name, values, "S, A", shape)
-    allowed = Simulator(arguments["env"]).allowed
+    allowed = simulator.allowed
     checks.require_finite(name, values if allowed is None else jnp.where(allowed, values, 0))
     return jnp.broadcast_to(values, shape)
 
 
 def _check_resume(name: str, earlier: ActionValues, arguments: Arguments) -> ActionValues:
-    shape = _table_shape("a table of action values", arguments["env"])
+    simulator = Simulator(arguments["env"])
+    shape = simulator.table_shape("a table of action values")
     checks.with_shape(f"{name}.q_values", earlier.q_values, "S, A", shape)
     _check_initial(f"{name}.q_values", earlier.q_values, arguments)
-    Simulator(arguments["env"]).require_own(name, earlier.state.walker)
+    simulator.require_own(name, earlier.state.walker)
     return earlier
 
 

@@ -12,8 +12,7 @@ from probjax._core.batching import any_in_batch, select
 from probjax._core.hardware import Tuning, tuned
 from probjax._core.kernel import raise_unless
 from probjax._numerics.words import words_at
-from probjax.rl._given_policy import UNSOUND
-from probjax.rl._simulator import Simulator
+from probjax.rl._simulator import UNSOUND, Simulator
 from probjax.rl._walking import Actor, Trajectory, start_many, stepper, words_per_step
 
 T = TypeVar("T")

@@ -17,11 +17,6 @@ from probjax.rl._policies import DiscretePolicy, Policy
 from probjax.rl._simulator import ENV, Simulator, as_index
 from probjax.rl._walking import Actor
 
-UNSOUND = (
-    "a step is at fault: the policy must take allowed actions in range, and env must return "
-    "finite rewards and observations in range"
-)
-
 
 def actor_of(policy: Any) -> Actor:
     """The actor of a checked policy. A function has come through `opened_policy`."""
@@ -76,8 +71,7 @@ def _check(name: str, policy: Any, arguments: Arguments) -> Any:
         return _check_learned(name, policy, simulator)
     if callable(policy):
         return policy
-    user = f"a {name} that is a table"
-    shape = simulator.require_observations(user), simulator.require_actions(user)
+    shape = simulator.table_shape(f"a {name} that is a table")
     if policy.shape == shape[:1]:
         checks.require_indices(name, policy, 0, shape[1])
     elif policy.shape == shape:

@@ -16,8 +16,8 @@ from probjax._numerics.words import seed_of, words_at
 from probjax.envs import Env
 from probjax.rl._curve import STEPS
 from probjax.rl._episodes import Episodes
-from probjax.rl._given_policy import POLICY, UNSOUND, actor_of, opened_policy
-from probjax.rl._simulator import ENV, Simulator
+from probjax.rl._given_policy import POLICY, actor_of, opened_policy
+from probjax.rl._simulator import ENV, UNSOUND, Simulator
 from probjax.rl._walking import Trajectory, Walker, stepper, words_per_step
 
 

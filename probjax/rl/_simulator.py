@@ -16,6 +16,10 @@ from probjax.envs._base import BuiltIn, Outcome
 from probjax.envs._tabular import Tabular
 
 _USUAL_DISCOUNT = 0.99
+UNSOUND = (
+    "a step is at fault: the policy must take allowed actions in range, and env must return "
+    "finite rewards and observations in range"
+)
 
 
 class Simulator:
@@ -33,7 +37,7 @@ class Simulator:
         self.num_actions = _size(env, "num_actions")
         self.allowed: Array | None = getattr(env, "allowed", None)
         if self.allowed is not None:
-            shape = self.require_observations("env.allowed"), self.require_actions("env.allowed")
+            shape = self.table_shape("env.allowed")
             self.allowed = checks.with_shape(
                 "env.allowed", jnp.asarray(self.allowed, bool), "observations, actions", shape
             )
@@ -98,6 +102,9 @@ class Simulator:
         if self.num_actions is None:
             raise ValueError(f"{user} needs discrete actions, but env has no num_actions")
         return self.num_actions
+
+    def table_shape(self, user: str) -> tuple[int, int]:
+        return self.require_observations(user), self.require_actions(user)
 
     @property
     def num_outputs(self) -> int:

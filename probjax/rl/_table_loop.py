@@ -21,8 +21,7 @@ from probjax._numerics.scan import scan_rollout, written
 from probjax._numerics.turns import in_turns
 from probjax._numerics.words import words_at
 from probjax.rl._curve import Schedule, Tally
-from probjax.rl._given_policy import UNSOUND
-from probjax.rl._simulator import Simulator
+from probjax.rl._simulator import UNSOUND, Simulator
 from probjax.rl._walking import Trajectory, Walker, advance, start_many
 
 _BLOCK = 1024

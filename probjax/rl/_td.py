@@ -48,9 +48,10 @@ def _check_resume(name: str, earlier: StateValues, arguments: Arguments) -> Trai
         return check_resume(name, earlier, arguments)
     if arguments["network"] is not None or arguments["optimizer"] is not None:
         raise ValueError(f"{name} is a tabular run, which takes no network or optimizer")
-    size = Simulator(arguments["env"]).require_observations(name)
+    simulator = Simulator(arguments["env"])
+    size = simulator.require_observations(name)
     checks.require_finite(name, checks.with_shape(f"{name}.values", earlier.values, "S", (size,)))
-    Simulator(arguments["env"]).require_own(name, earlier.state.walker)
+    simulator.require_own(name, earlier.state.walker)
     return earlier
 
 

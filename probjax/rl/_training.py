@@ -12,12 +12,11 @@ from jaxtyping import PRNGKeyArray
 from probjax._core.kernel import raise_unless, warn_unless
 from probjax._numerics.words import seed_of, words_at
 from probjax.rl._curve import Schedule, Tally
-from probjax.rl._given_policy import UNSOUND
 from probjax.rl._learner import Learner, Role
 from probjax.rl._networks import Blueprint, ValueFunction, is_finite
 from probjax.rl._returns import returns_along
 from probjax.rl._scales import followed, limited
-from probjax.rl._simulator import Simulator
+from probjax.rl._simulator import UNSOUND, Simulator
 from probjax.rl._walking import Actor, Trajectory, Walker, walk_many, words_per_step
 
 # The weight of a rollout in the running scales, and in the values' level, at the start of a run.
