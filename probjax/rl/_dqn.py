@@ -14,7 +14,6 @@ from probjax._core.pytree import Pytree
 from probjax._numerics.closures import opening
 from probjax._numerics.words import below, uniform
 from probjax.envs import Env
-from probjax.mdp._dynamics import take
 from probjax.rl._arguments import agent, opened_optimizer
 from probjax.rl._curve import Training
 from probjax.rl._learner import Learner
@@ -118,8 +117,7 @@ def dqn(
         outputs = network.outputs(network.inputs(step.observations))
         return 0.5 * jnp.square(_of_action(outputs, step.actions) - wanted)
 
-    def batch_loss(learner: Learner, rows: Array) -> Array:
-        batch = jax.tree.map(lambda x: take(x, rows), learner.memory.steps)
+    def batch_loss(learner: Learner, batch: Trajectory) -> Array:
         return jax.vmap(functools.partial(loss, learner))(batch).mean()
 
     def update(learner: Learner, words: Array) -> tuple[Learner, Rollout]:
@@ -134,7 +132,7 @@ def dqn(
         learner = learner.replace(memory=Replay(stored, target.params))
         draws = words[-num_spare_words:].ravel()[:num_draws].reshape(num_updates, batch_size)
         rows = below(draws, jnp.minimum(learner.steps + trainer.batch_size, capacity))
-        learner = trainer.descend(learner, batch_loss, rows)
+        learner = trainer.descend_on_rows(learner, batch_loss, stored, rows)
         target_params = jax.tree.map(
             lambda old, new: old + target_step_size * (new - old),
             learner.memory.target_params,

@@ -76,8 +76,7 @@ def pathwise(
         learner = trainer.levelled(learner, trust * (trust * errors), trainer.is_endless(steps))
         slopes *= (unit * trust * _foresight(steps))[..., None]
         batch = steps.observations, slopes, in_units(learner.critic, targets), trust
-        batches = jax.tree.map(lambda x: x[None], flat(batch))
-        return trainer.descend(learner, _loss, batches), rollout
+        return trainer.descend_once(learner, _loss, flat(batch)), rollout
 
     fields = trainer.run("pathwise", learner, update, learner.policy.actor())
     learner = fields["state"]

@@ -179,13 +179,9 @@ def _ascend(
             in_units(critic, flat(targets)),
         )
         if reuse is None:
-            return trainer.descend(learner, loss, jax.tree.map(lambda x: x[None], batch)), rollout
-
-        def minibatch_loss(learner: Learner, rows: Array) -> Array:
-            return loss(learner, jax.tree.map(lambda x: take(x, rows), batch))
-
+            return trainer.descend_once(learner, loss, batch), rollout
         rows = _minibatches(words[-1].ravel(), num_epochs, num_minibatches)
-        return trainer.descend(learner, minibatch_loss, rows), rollout
+        return trainer.descend_on_rows(learner, loss, batch, rows), rollout
 
     fields = trainer.run(name, learner, update, learner.policy.actor(), int(reuse is not None))
     return LearnedPolicy(

@@ -130,10 +130,9 @@ def _fit_network(trainer: Trainer, actor: Actor, network: Blueprint, decay: Any)
         if has_offset:
             learner = trainer.levelled(learner, targets - values_of(learner.critic, seen))
         inputs = jax.vmap(learner.critic.network.inputs)(flat(seen))
-        batches = jax.tree.map(lambda x: x[None], (inputs, in_units(learner.critic, flat(targets))))
-        return trainer.descend(
-            learner, lambda x, batch: value_loss(x.critic, *batch), batches
-        ), rollout
+        batch = inputs, in_units(learner.critic, flat(targets))
+        learner = trainer.descend_once(learner, lambda x, own: value_loss(x.critic, *own), batch)
+        return learner, rollout
 
     fields = trainer.run("td", learner, update, actor, checks_steps=True)
     values, size = fields["state"].critic, trainer.simulator.num_observations

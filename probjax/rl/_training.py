@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 from probjax._core.kernel import raise_unless, warn_unless
 from probjax._numerics.words import seed_of, words_at
+from probjax.mdp._dynamics import take
 from probjax.rl._curve import Schedule, Tally
 from probjax.rl._learner import Learner, Role
 from probjax.rl._networks import Blueprint, ValueFunction, is_finite
@@ -137,7 +138,7 @@ class Trainer:
     def is_endless(self, steps: Trajectory) -> Array:
         return (self.discount == 1) & ~steps.terminated.any()
 
-    def descend(
+    def _descend(
         self, learner: Learner, loss: Callable[[Learner, Any], Array], batches: Any
     ) -> Learner:
         """An optimiser step on `loss(learner, batch)` for each of `batches`."""
@@ -153,6 +154,21 @@ class Trainer:
             factor = -self.adam.step_size * self.remaining(learner) ** self.adam.annealing
         weights, state = lax.scan(step, (learner.weights, learner.optimizer_state), batches)[0]
         return learner.with_weights(weights).replace(optimizer_state=state)
+
+    def descend_once(
+        self, learner: Learner, loss: Callable[[Learner, Any], Array], batch: Any
+    ) -> Learner:
+        return self._descend(learner, loss, jax.tree.map(lambda x: x[None], batch))
+
+    def descend_on_rows(
+        self, learner: Learner, loss: Callable[[Learner, Any], Array], table: Any, rows: Array
+    ) -> Learner:
+        """A step on each minibatch of `table`, whose rows are a line of `rows`."""
+
+        def minibatch_loss(learner: Learner, rows: Array) -> Array:
+            return loss(learner, jax.tree.map(lambda x: take(x, rows), table))
+
+        return self._descend(learner, minibatch_loss, rows)
 
     def _transform(self) -> Any:
         import optax  # Slow to import.
