@@ -12,15 +12,9 @@ from probjax._core.arrays import as_floats
 from probjax._core.kernel import kernel
 from probjax._numerics.words import seed_of
 from probjax.bayes._belief import Belief
-from probjax.bayes._living import (
-    FIRST_BELIEF,
-    Lifetime,
-    Run,
-    default_prior,
-    short_horizon_of,
-    suited,
-)
+from probjax.bayes._living import Lifetime, Run
 from probjax.bayes._optimist import Optimist
+from probjax.bayes._setting import FIRST_BELIEF, default_prior, short_horizon_of, suited
 from probjax.bayes._slots import Slots
 from probjax.bayes._sweeping import DISCOUNT_BELOW_ONE
 from probjax.envs import Env

@@ -12,7 +12,8 @@ from probjax._core.arrays import as_indices
 from probjax._core.kernel import kernel
 from probjax._numerics.linalg import fold, sum_last
 from probjax._numerics.scan import written
-from probjax.bayes._belief import BELIEF, Belief, require_size
+from probjax.bayes._arguments import BELIEF, require_size
+from probjax.bayes._belief import Belief
 from probjax.bayes._histories import LONGEST, MOST_BRANCHES, TooDeep, histories
 from probjax.bayes._transitions import Dirichlet
 from probjax.mdp._dynamics import take

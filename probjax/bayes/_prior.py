@@ -8,8 +8,7 @@ from probjax._core import checks
 from probjax._core.arguments import NON_NEGATIVE, Argument, Arguments, Static, count
 from probjax._core.arrays import as_array, as_floats, as_indices
 from probjax._core.kernel import kernel
-from probjax.bayes._belief import (
-    Belief,
+from probjax.bayes._arguments import (
     require_concentration,
     require_noise,
     require_positive,
@@ -18,6 +17,7 @@ from probjax.bayes._belief import (
     require_sparse_concentration,
     require_unit,
 )
+from probjax.bayes._belief import Belief
 from probjax.bayes._rewards import Moments, NormalGamma
 from probjax.bayes._transitions import Dirichlet, SparseDirichlet
 
@@ -130,8 +130,8 @@ def prior(
             states. Its memory and its samples have this size in place of S.
         memoryless: the next state depends on the action alone, as in a bandit.
         concentration: the prior count of each next state, 1 / S by default; 0 rules one out
-            until it is seen. In
-            the sparse prior it is one number, for each possible successor, and 1 by default.
+            until it is seen. In the sparse prior it is one number, for each possible successor,
+            and 1 by default.
         sparsity: k successors have a prior probability proportional to k^-sparsity; 2 by default.
         rewards: the rewards, if they are known, as in `MDP`.
         reward_mean, reward_scale: the guess at a mean reward, 0, and its typical error, 1. A

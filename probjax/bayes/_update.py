@@ -10,7 +10,8 @@ from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments
 from probjax._core.arrays import as_data, as_symbols
 from probjax._core.kernel import kernel, raise_unless
-from probjax.bayes._belief import BELIEF_TO_UPDATE, Belief, units
+from probjax.bayes._arguments import BELIEF_TO_UPDATE, units
+from probjax.bayes._belief import Belief
 from probjax.bayes._rewards import Moments
 
 

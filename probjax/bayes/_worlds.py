@@ -10,7 +10,8 @@ from probjax._core.arguments import FRACTION
 from probjax._core.kernel import kernel
 from probjax._numerics.gamma import NUM_SEEDS
 from probjax._numerics.words import seed_of, words_at
-from probjax.bayes._belief import BELIEF, Belief, require_size
+from probjax.bayes._arguments import BELIEF, require_size
+from probjax.bayes._belief import Belief
 from probjax.bayes._rewards import NormalGamma
 from probjax.bayes._transitions import as_transitions
 from probjax.mdp._model import MDP, Sparse
