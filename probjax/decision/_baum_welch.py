@@ -69,8 +69,10 @@ def _expect(names: frozenset[str], windows: Window, world: World) -> tuple[dict[
             "transitions": moves,
             "emissions": sightings,
         }
+        # A set's own order, and so the program, would differ from one process to the next.
+        order = sorted(names)
         # A zero is structural: no derivative moves it.
-        kept = {name: jnp.where(getattr(world, name) > 0, fields[name](), 0) for name in names}
+        kept = {name: jnp.where(getattr(world, name) > 0, fields[name](), 0) for name in order}
         return kept, result.log_likelihood
 
     return sum_windows(counts, windows)
@@ -93,7 +95,7 @@ def set_up(world: World, windows: Window, learn: frozenset[str]) -> Setup:
         lambda fields, _: jax.tree.map(jnp.ones_like, fields),
         _repair if learn else None,
     )
-    fields, size = {name: getattr(world, name) for name in learn}, windows.weights.sum()
+    fields, size = {name: getattr(world, name) for name in sorted(learn)}, windows.weights.sum()
     return Setup(algorithm, world, fields, (windows,), world, size, jnp.zeros_like(size))
 
 

@@ -72,7 +72,7 @@ def m_step(world: World, stats: Statistics, *, learn: tuple[str, ...] | None = N
     >>> m_step(world, e_step(world, [0, 1, 1, 1], [0, 0, 0])).emissions.tolist()
     [[0.25, 0.75]]
     """
-    counts = {name: getattr(stats, name) for name in (FIELDS if learn is None else learn)}
+    counts = {name: getattr(stats, name) for name in (FIELDS if learn is None else sorted(learn))}
     return world.replace(**maximize(counts, world))
 
 
