@@ -108,6 +108,8 @@ def _convert_key(name: str, value: Any) -> Any:
     return value
 
 
+AS_GIVEN = Argument(lambda _, value: value)
+FLAG = Argument(lambda _, value: Static(bool(value)))
 FRACTION = Argument(as_floats, _check_fraction)
 NON_NEGATIVE = Argument(as_floats, _check_non_negative)
 # A literal 0 is compiled in, as the Python number: what it turns off then costs nothing.
@@ -118,5 +120,5 @@ STANDARD = {
     "key": Argument(_convert_key),
     "tol": ZERO_OR_POSITIVE,
     "max_iters": count(0),
-    "progress": Argument(lambda _, value: Static(bool(value))),
+    "progress": FLAG,
 }

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from probjax._core.arguments import Argument
+from probjax._core.arguments import AS_GIVEN, Argument
 from probjax._core.arrays import as_floats, under_transformation
 from probjax._core.kernel import ConvergenceWarning, kernel
 from probjax._core.progress import ProgressBar
@@ -19,7 +19,6 @@ from probjax._core.streams import Stream
 from probjax._numerics.compensated import accumulate, corrected
 from probjax._numerics.em import ADVICE, Fit, Setup, State, advance, first_state, is_literal_zero
 
-_AS_IT_IS = Argument(lambda name, value: value)
 _NUMBER = Argument(as_floats)
 # Sums of the same weights in another order differ by less than this share.
 _SIZE_ROUNDING = 1e-5
@@ -58,7 +57,7 @@ def batch_kernel(set_up: Callable[..., Setup], **kinds: Argument) -> Callable[..
     last = inspect.Parameter("iterate", inspect.Parameter.KEYWORD_ONLY, default=None)
     parameters = [*signature.parameters.values(), last]
     on_batch.__signature__ = signature.replace(parameters=parameters)  # pyright: ignore
-    return kernel(iterate=_AS_IT_IS, **kinds)(on_batch)
+    return kernel(iterate=AS_GIVEN, **kinds)(on_batch)
 
 
 def _checksum(data: Any) -> Array:
@@ -136,12 +135,12 @@ def _added(sums: tuple[Any, Any] | None, stats: Any) -> tuple[Any, Any]:
     return jax.tree.transpose(jax.tree.structure(stats), jax.tree.structure((0, 0)), pairs)
 
 
-@kernel(setup=_AS_IT_IS)
+@kernel(setup=AS_GIVEN)
 def _begin(setup: Setup, *, max_iters: int, tol: Any) -> State:
     return first_state(setup.algorithm, setup.start, max_iters, setup.size.dtype)
 
 
-@kernel(setup=_AS_IT_IS, state=_AS_IT_IS, sums=_AS_IT_IS, total=_NUMBER, size=_NUMBER)
+@kernel(setup=AS_GIVEN, state=AS_GIVEN, sums=AS_GIVEN, total=_NUMBER, size=_NUMBER)
 def _advance(setup: Setup, state: State, sums: Any, total: Any, size: Any, *, tol: Any) -> State:
     stats = jax.tree.map(corrected, *sums)
     following = setup.algorithm.maximize(state.candidate, stats, setup.problem)
@@ -153,6 +152,6 @@ def _advance(setup: Setup, state: State, sums: Any, total: Any, size: Any, *, to
     return State(fit, following, state.cycle, step == len(history) - 1)
 
 
-@kernel(setup=_AS_IT_IS, state=_AS_IT_IS, shift=_NUMBER)
+@kernel(setup=AS_GIVEN, state=AS_GIVEN, shift=_NUMBER)
 def _finish(setup: Setup, state: State, shift: Any) -> Fit:
     return setup._replace(shift=shift).finished(state.fit)

@@ -5,7 +5,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from probjax._core import checks
-from probjax._core.arguments import NON_NEGATIVE, Argument, Arguments, Static, count
+from probjax._core.arguments import FLAG, NON_NEGATIVE, Argument, Arguments, count
 from probjax._core.arrays import as_array, as_floats, as_indices
 from probjax._core.kernel import kernel
 from probjax.bayes._arguments import (
@@ -98,7 +98,7 @@ def _check_terminal(name: str, value: Array, arguments: Arguments) -> Array:
     num_states=count(1),
     num_actions=count(1),
     max_successors=count(1),
-    memoryless=Argument(lambda _, flag: Static(bool(flag))),
+    memoryless=FLAG,
     concentration=Argument(as_floats, _check_concentration),
     sparsity=NON_NEGATIVE,
     rewards=Argument(as_floats, _check_known),

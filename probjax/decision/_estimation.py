@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from probjax._core import checks
-from probjax._core.arguments import Argument, count
+from probjax._core.arguments import AS_GIVEN, count
 from probjax._core.arrays import as_symbols
 from probjax._core.kernel import kernel
 from probjax._core.pytree import Pytree
@@ -76,7 +76,7 @@ def _opened(utility_fn: Callable[[Array], Any], length: int) -> Partial:
 
 
 @kernel(
-    utility=Argument(lambda _, utility: utility),
+    utility=AS_GIVEN,
     horizon=count(1),
     num_samples=count(2),
     **HISTORY_BEFORE_CHOICE,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
-from probjax._core.arguments import NON_NEGATIVE, Argument, Static, count
+from probjax._core.arguments import FLAG, NON_NEGATIVE, count
 from probjax._core.kernel import kernel
 from probjax._numerics.scan import entry
 from probjax._numerics.words import below, normal
@@ -28,7 +28,7 @@ class Noisy(Tabular):
         return observation, state, reward + noise, ended
 
 
-@kernel(size=count(1), noisy=Argument(lambda _, flag: Static(bool(flag))), move_cost=NON_NEGATIVE)
+@kernel(size=count(1), noisy=FLAG, move_cost=NON_NEGATIVE)
 def DeepSea(
     key: PRNGKeyArray, size: int, *, noisy: bool = False, move_cost: float | Array = 0.01
 ) -> Tabular:

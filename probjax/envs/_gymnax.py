@@ -9,14 +9,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import PRNGKeyArray
 
-from probjax._core.arguments import Argument
+from probjax._core.arguments import AS_GIVEN
 from probjax._core.arrays import default_float, is_traced
 from probjax._core.kernel import kernel
 from probjax._core.pytree import STATIC
 from probjax.envs._base import ACTION, Env, Outcome
 from probjax.envs._unreset import step_without_reset, time_limit
-
-_AS_GIVEN = Argument(lambda _, value: value)
 
 
 class Gymnax(Env):
@@ -47,11 +45,11 @@ class Gymnax(Env):
         )
         return low, high
 
-    @kernel(self=_AS_GIVEN)
+    @kernel(self=AS_GIVEN)
     def reset(self, key: PRNGKeyArray) -> tuple[Any, Any]:
         return _cast(self.source.reset(key, self.params), self._types())
 
-    @kernel(self=_AS_GIVEN, state=_AS_GIVEN, action=ACTION)
+    @kernel(self=AS_GIVEN, state=AS_GIVEN, action=ACTION)
     def step(self, key: PRNGKeyArray, state: Any, action: Any) -> Outcome:
         types = self._types()
         observation, state, reward, *flags = self._step(key, _cast(state, types[1]), action)

@@ -89,7 +89,7 @@ def maximize(model: HMM, stats: Statistics, given: HMM, plan: Plan, ridge: Array
             stats.emission, given.emission, Options(*plan, ridge)
         ),
     }
-    return given.replace(**{name: fields[name]() for name in plan.learn & fields.keys()})
+    return given.replace(**{name: fields[name]() for name in fields if name in plan.learn})
 
 
 class _Problem(NamedTuple):

@@ -76,7 +76,7 @@ def backward(series: Series, filtered: Pass, request: Request, weights: Array | 
             sums = weighted_sums(fields, request, blocks.read(weights, index), count)
             sums = {k: jnp.where(lossy & (k in can_cancel), 0, v) for k, v in sums.items()}
             each = {k: fields[k] for k in request.each}
-            each |= {k: repeated(each[k], blocks.size) for k in each.keys() & Spreads._fields}
+            each |= {k: repeated(each[k], blocks.size) for k in Spreads._fields if k in each}
             return (
                 _Later(
                     adjoint,
@@ -101,10 +101,11 @@ def backward(series: Series, filtered: Pass, request: Request, weights: Array | 
     shapes = Vectors((n,), (n,), (m,))._asdict()
     shapes |= Spreads((n, n), (n, n), (n, n), (m, m), (m, n))._asdict()
     each = {
-        k: filtered.steps.covs if k == "covs" else zeros(length, *shapes[k]) for k in request.each
+        k: filtered.steps.covs if k == "covs" else zeros(length, *shapes[k])
+        for k in sorted(request.each)
     }
     columns = 0 if weights is None else weights.shape[1]
-    sums = {name: (zeros(columns, *shapes[name]),) * 2 for name in request.summed}
+    sums = {name: (zeros(columns, *shapes[name]),) * 2 for name in sorted(request.summed)}
     last = _Later(Adjoint(zeros(n), zeros(n, n)), jnp.array(False), zeros(n), zeros())
     (first, results), ends = lax.scan(
         block, (last, (each, sums)), jnp.arange(blocks.number, dtype=jnp.int32), reverse=True

@@ -29,7 +29,7 @@ def set_up(
     level, size = typical_log_density(windows._replace(rows=windows.rows[0])), windows.weights.sum()
     squares = jnp.zeros(()) if controls is None else (controls**2).max((0, 1))
     problem = _Problem(over_steps(model, longest), squares)
-    start = {name: getattr(model, name) for name in learn}, model.initial_mean
+    start = {name: getattr(model, name) for name in sorted(learn)}, model.initial_mean
     algorithm = Algorithm(_expect, _maximize, _scales, _repair, assemble=_assemble, join=_join)
     return Setup(algorithm, model, start, (windows, level), problem, size, level * size)
 

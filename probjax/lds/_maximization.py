@@ -43,7 +43,7 @@ def learnable(model: LDS, names: Iterable[str] | None) -> tuple[LDS, frozenset[s
                     " of learn, or fit the parameters behind it with probjax.maximize"
                 )
     sizes = {"transition_offset": model.transition.shape, "emission_offset": model.emission.shape}
-    new = [name for name in learn & sizes.keys() if getattr(model, name) is None]
+    new = [name for name in sizes if name in learn and getattr(model, name) is None]
     zeros = {name: jnp.zeros(sizes[name][-2], model.initial_mean.dtype) for name in new}
     return model.replace(**zeros), learn
 
@@ -52,7 +52,7 @@ def maximize(
     model: LDS, stats: Statistics, centre: Array, learn: frozenset[str], given: LDS
 ) -> dict[str, Any]:
     """The new fields to `learn`, from statistics about `centre`. EM began at `given`."""
-    fields = {name: getattr(model, name) for name in learn}
+    fields = {name: getattr(model, name) for name in sorted(learn)}
     for equation, (cov, factors) in EQUATIONS.items():
         if not learn & {cov, *factors}:
             continue

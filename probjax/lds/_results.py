@@ -39,7 +39,9 @@ def requested(
         # A product over a long series would add up its terms in order, and lose digits.
         return (weights[:, :, None, None] * matrices[:, None]).sum(0)
 
-    return {k: fields[k] for k in request.each}, {k: total(fields[k]) for k in request.summed}
+    return {k: fields[k] for k in request.each}, {
+        k: total(fields[k]) for k in sorted(request.summed)
+    }
 
 
 def weighted_sums(
@@ -51,7 +53,7 @@ def weighted_sums(
             return own.sum(0)[:, None, None] * matrices
         return dot(own.T, matrices.reshape(len(own), -1)).reshape(-1, *matrices.shape[1:])
 
-    return {name: weighted_sum(fields[name]) for name in request.summed}
+    return {name: weighted_sum(fields[name]) for name in sorted(request.summed)}
 
 
 def store(series: Series, results: Any, parts: Any, index: Array) -> Any:

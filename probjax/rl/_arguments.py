@@ -5,7 +5,15 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
-from probjax._core.arguments import FRACTION, NON_NEGATIVE, Argument, Arguments, count, instance_of
+from probjax._core.arguments import (
+    AS_GIVEN,
+    FRACTION,
+    NON_NEGATIVE,
+    Argument,
+    Arguments,
+    count,
+    instance_of,
+)
 from probjax._core.arrays import default_float
 from probjax._core.kernel import kernel
 from probjax._numerics.closures import opened
@@ -79,7 +87,7 @@ def agent(result: type[Training], **own: Argument) -> Callable[[Callable[P, R]],
         "num_steps": STEPS,
         "discount": DISCOUNT,
         "step_size": NON_NEGATIVE,
-        "optimizer": Argument(lambda _, optimizer: optimizer),
+        "optimizer": AS_GIVEN,
         "network": NETWORK._replace(infer=lambda _: MLP()),
         "value_network": NETWORK._replace(infer=lambda _: MLP()),
         "trace_decay": FRACTION,

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from probjax._core import checks
-from probjax._core.arguments import Argument, Arguments
+from probjax._core.arguments import AS_GIVEN, Argument, Arguments
 from probjax._core.arrays import as_array, as_indices
 from probjax._core.kernel import kernel
 from probjax._core.parted import Parted, is_array
@@ -195,7 +195,6 @@ def _check_observation(name: str, observation: Any, arguments: Arguments) -> Any
 
 NETWORK = Argument(_convert_network)
 OBSERVATION = Argument(_convert_observation, _check_observation)
-SELF = Argument(lambda _, holder: holder)
 
 
 class ValueFunction(Pytree):
@@ -205,7 +204,7 @@ class ValueFunction(Pytree):
     offset: Array
     scale: Array
 
-    @kernel(self=SELF, observation=OBSERVATION)
+    @kernel(self=AS_GIVEN, observation=OBSERVATION)
     def __call__(self, observation: Any) -> Array:
         values = self.at(observation)
         return values[0] if len(values) == 1 else values

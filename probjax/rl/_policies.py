@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
+from probjax._core.arguments import AS_GIVEN
 from probjax._core.kernel import kernel, raise_unless
 from probjax._core.pytree import STATIC, Pytree
 from probjax._numerics.linalg import fold, larger
 from probjax._numerics.words import draw_words, normal, uniform
-from probjax.rl._networks import OBSERVATION, SELF, Network, is_finite
+from probjax.rl._networks import OBSERVATION, Network, is_finite
 from probjax.rl._walking import Actor
 
 
@@ -23,7 +24,7 @@ class Policy(Pytree, abc.ABC):
 
     network: Network
 
-    @kernel(self=SELF, observation=OBSERVATION)
+    @kernel(self=AS_GIVEN, observation=OBSERVATION)
     def __call__(self, key: PRNGKeyArray, observation: Any) -> Array:
         raise_unless(self.is_finite(), "the policy's parameters are not finite")
         actor = self.actor()
@@ -53,7 +54,7 @@ class DiscretePolicy(Policy):
     def greedy(self) -> Self:
         return self.replace(is_greedy=True)
 
-    @kernel(self=SELF, observation=OBSERVATION)
+    @kernel(self=AS_GIVEN, observation=OBSERVATION)
     def probs(self, observation: Any) -> Array:
         """The probability of each action."""
         logits = self.logits(self.network.inputs(observation))

@@ -84,7 +84,7 @@ def smooth_scaled(chain: Chain, wanted: frozenset[str]) -> tuple[Posterior, Arra
             "transition_slope": lambda: _pair_up(chain, steps, leaving, slopes),
             "factor_slopes": lambda: predicted * futures * shares,
         }
-        return later, {name: fields[name]() for name in wanted - {"terms"}}
+        return later, {name: fields[name]() for name in fields if name in wanted}
 
     starts = lanes.split(jnp.roll(chain.timeline()[1], 1), False)
     # Any guess will do, at the scale that makes its inner product with the prediction 1.
