@@ -19,6 +19,7 @@ from probjax._core.kernel import ConvergenceWarning
 from probjax._core.sequences import pad
 from probjax._numerics.em import Fit
 from probjax._numerics.maximize import Maximum, maximize
+from probjax._saving import load, save
 
 __all__ = [
     "ConvergenceWarning",
@@ -30,6 +31,7 @@ __all__ = [
     "gmm",
     "hmm",
     "lds",
+    "load",
     "lqg",
     "maximize",
     "mdp",
@@ -39,4 +41,5 @@ __all__ = [
     "pomdp",
     "problems",
     "rl",
+    "save",
 ]

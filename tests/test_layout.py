@@ -23,6 +23,8 @@ LAYERS = [
     "rl",
     "bayes",
     "problems",
+    "_saving",
+    "plot",
     "_demo",
     "__init__",
     "__main__",

@@ -9,12 +9,12 @@ import numpy as np
 
 from probjax._core import checks
 from probjax._core.arrays import is_traced
+from probjax._core.replacing import replacing
 from probjax.mdp import _arguments as mdp_arguments
 from probjax.mdp._model import MDP, Sparse
 from probjax.pomdp import _arguments as pomdp_arguments
 from probjax.pomdp._files import rounding
 from probjax.pomdp._files.cells import Cells
-from probjax.pomdp._files.replacing import replace_text
 from probjax.pomdp._files.tokens import FilePath, name_fault
 from probjax.pomdp._model import POMDP
 
@@ -56,7 +56,8 @@ def write(
         names["observations"] = _names("observations", observations, model.emissions.shape[-1])
     elif observations is not None:
         raise ValueError("observations must be None, because an MDP has none to name")
-    replace_text(path, _lines(model, rewards, discount, names))
+    with replacing(path) as file:
+        file.writelines(line.encode("ascii") for line in _lines(model, rewards, discount, names))
 
 
 def _checked_payoffs(model: POMDP | MDP) -> tuple[np.ndarray, np.ndarray]:

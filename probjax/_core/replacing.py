@@ -1,25 +1,29 @@
 """Writing a file so that a failure leaves the old one as it was."""
 
+import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 
-def replace_text(path: str | os.PathLike[str], lines: Iterable[str]) -> None:
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block ends without an error."""
     if Path(path).exists() and not Path(path).is_file():
         # A pipe or a device has nothing to lose, and must not be replaced by a file.
-        with open(path, "w", encoding="ascii", newline="\n") as file:
-            file.writelines(lines)
+        with open(path, "wb") as file:
+            yield file
         return
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with open(draft, "x", encoding="ascii", newline="\n") as file:
+        with open(draft, "xb") as file:
             if target.exists():
                 shutil.copymode(target, draft)
-            file.writelines(lines)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)
@@ -27,4 +31,5 @@ def replace_text(path: str | os.PathLike[str], lines: Iterable[str]) -> None:
         # The caller has never heard of the draft.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            draft.unlink()
