@@ -51,9 +51,7 @@ class Archive:
         if MANIFEST not in self._untaken:
             raise Unreadable(f"{_FOREIGN}, or is damaged: the archive has no {MANIFEST}")
         members = self._zip.infolist()
-        if any(member.compress_type != zipfile.ZIP_STORED for member in members):
-            raise damaged("it has compressed members, which save never writes")
-        claimed = sum(max(member.file_size, member.compress_size) for member in members)
+        claimed = sum(member.compress_size for member in members)
         if claimed > file.seek(0, os.SEEK_END):
             raise damaged(f"its index claims {claimed:,} bytes, more than it has")
         with _parsing(MANIFEST):
@@ -92,6 +90,8 @@ class Archive:
         """Each member is given once, so the value is no larger than the file."""
         if name not in self._untaken:
             raise damaged(f"{name} is missing, or is used twice")
+        if self._zip.getinfo(name).compress_type != zipfile.ZIP_STORED:
+            raise damaged(f"{name} is compressed, which save never does")
         self._untaken.remove(name)
         return self._zip.read(name)
 

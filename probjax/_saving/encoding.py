@@ -9,7 +9,14 @@ from jax.tree_util import Partial, PyTreeDef
 from probjax._core.pytree import Pytree
 from probjax._saving import arrays, names
 from probjax._saving.format import MAX_DEPTH
-from probjax._saving.parts import MAPPINGS, SEQUENCES, children_of, fields_of, settings_of, skeleton_of
+from probjax._saving.parts import (
+    MAPPINGS,
+    SEQUENCES,
+    children_of,
+    fields_of,
+    settings_of,
+    skeleton_of,
+)
 
 _CONTAINERS = {cls: kind for kind, cls in (SEQUENCES | MAPPINGS).items()}
 

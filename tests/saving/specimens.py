@@ -47,7 +47,7 @@ def beliefs(key):
         lambda key, state, action: state + action + jax.random.normal(key),
         lambda y, state: -((y - state) ** 2),
     )
-    seen, few = (key, walk, x[:2], x[:2]), {"num_particles": 4}
+    seen, few = (key, walk, x[:2], x[:2]), {"num_particles": 20}
     return {
         "gmm": [gmm.em(mixture, x, max_iters=2, tol=0), gmm.e_step(mixture, x)],
         "hmm": [chain, hmm.filter(chain, x), hmm.e_step(chain, x)],
@@ -66,9 +66,7 @@ def beliefs(key):
             particle.filter(*seen, **few),
             particle.smooth(*seen, **few),
             particle.next_state_posterior(*seen, **few),
-            particle.expected_utility(
-                key, walk, jnp.sin, x[:1], candidates=jnp.arange(2.0), **few
-            ),
+            particle.expected_utility(key, walk, jnp.sin, x[:1], candidates=jnp.arange(2.0), **few),
         ],
     }
 
@@ -116,7 +114,11 @@ def learning(key):
         "actor_critic": rl.actor_critic(
             key, envs.Pendulum(), 4, value_network=rl.MLP(()), **linear
         ),
-        "bayes": [bayes.prior(2, 1), bayes.prior(2, 1, max_successors=1), bayes.psrl(key, table, 4)],
+        "bayes": [
+            bayes.prior(2, 1),
+            bayes.prior(2, 1, max_successors=1),
+            bayes.psrl(key, table, 4),
+        ],
     }
 
 
