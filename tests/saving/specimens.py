@@ -14,6 +14,7 @@ import numpy as np
 
 import probjax as pj
 from probjax import bayes, decision, envs, gmm, hmm, lds, lqg, mdp, particle, pomdp, problems, rl
+from probjax._saving import names
 from probjax._saving.format import VERSION
 from probjax.envs._gymnax import Gymnax
 
@@ -126,4 +127,5 @@ if __name__ == "__main__":
     key = jax.random.key(0)
     with warnings.catch_warnings(action="ignore"):
         value = {"leaves": leaves(), **beliefs(key), **decisions(key), **learning(key)}
+    value |= {"functions": names.FUNCTIONS, "optax": sorted(names.OPTAX_STATES)}
     pj.save(fixture_path(VERSION), value)

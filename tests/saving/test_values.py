@@ -18,7 +18,10 @@ KEY = jax.random.key(0)
 
 
 def test_the_result_of_every_kernel(tmp_path):
-    for kernel, (arguments, options, _) in calls().items():
+    for kernel, (arguments, options, shapes) in calls().items():
+        # Tracing is slow, and these give one array, or the same as `em`.
+        if len(shapes) == 1 or kernel.__name__ == "fit":
+            continue
         round_trip(
             tmp_path, filled(jax.eval_shape(functools.partial(kernel, **options), *arguments))
         )

@@ -53,7 +53,8 @@ def test_the_classes_and_their_fields_are_those_of_this_version():
 
 
 def test_the_functions_and_optax_states_are_those_of_this_version():
-    assert (VERSION, len(names.FUNCTIONS), len(names.OPTAX_STATES)) == (1, 22, 29)
+    value = pj.load(fixture_path(VERSION))
+    assert (value["functions"], set(value["optax"])) == (names.FUNCTIONS, names.OPTAX_STATES)
     assert all(names.of_class(names.class_named(name)) == name for name in names.OPTAX_STATES)
 
 
