@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,8 +15,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends without an error."""
     if Path(path).exists() and not Path(path).is_file():
         # A pipe or a device has nothing to lose, and must not be replaced by a file.
-        with open(path, "wb") as file:
+        # It cannot seek, so it gets a copy.
+        with open(path, "wb") as device, tempfile.TemporaryFile() as file:
             yield file
+            file.seek(0)
+            shutil.copyfileobj(file, device)
         return
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")

@@ -34,7 +34,13 @@ _EXTENDED = {
 def is_storable(value: Any) -> bool:
     """Other subclasses of `ndarray` hold more than their numbers, such as a mask or a unit."""
     plain = type(value) in (float, complex, np.ndarray, np.memmap)
-    return plain or isinstance(value, jax.Array | np.generic)
+    return plain or isinstance(value, jax.Array | np.generic) or _is_literal(value)
+
+
+def _is_literal(value: Any) -> bool:
+    """JAX's transformations may return a constant as a private subclass with a JAX type."""
+    is_numeric = isinstance(value, np.ndarray | int | float | complex)
+    return is_numeric and type(value).__module__.startswith("jax") and hasattr(value, "dtype")
 
 
 def stored(value: Any, place: str) -> tuple[dict[str, Any], np.ndarray]:
@@ -47,6 +53,9 @@ def stored(value: Any, place: str) -> tuple[dict[str, Any], np.ndarray]:
                 raise TypeError(f"cannot save {place}: it is a key of a custom generator")
             return {"as": "key", "impl": impl}, np.asarray(jax.random.key_data(value))
         note = {"as": "weak" if jax.typeof(value).weak_type else "jax"}
+    elif _is_literal(value):
+        note = {"as": "weak" if jax.typeof(value).weak_type else "jax"}
+        value = np.asarray(value, value.dtype)
     elif isinstance(value, np.ndarray):
         note = {"as": "numpy"}
     else:

@@ -53,6 +53,16 @@ def test_a_loaded_value_does_not_recompile(tmp_path):
     assert len(traces) == 1
 
 
+@pytest.mark.old_jax
+def test_constants_that_pass_through_a_transformation(tmp_path):
+    slope = jax.grad(lambda model: model.discount, allow_int=True)(two_states())
+    value = [slope, *map(jax.lax.stop_gradient, (np.ones(2), 0.1, 1))]
+    pj.save(tmp_path / "saved", value)
+    for new, old in zip(*map(jax.tree.leaves, (pj.load(tmp_path / "saved"), value)), strict=True):
+        assert jax.typeof(new) == jax.typeof(old)
+        assert jax.typeof(old).dtype == jax.dtypes.float0 or jnp.array_equal(new, old)
+
+
 def test_stacks_and_axes_are_not_converted(tmp_path):
     stack = jax.vmap(lambda g: pj.envs.Pendulum(gravity=g, max_steps=7))(jnp.arange(3.0))
     assert round_trip(tmp_path, [stack, pj.mdp.MDP(None, None, 0)])[0].max_steps == 7

@@ -29,6 +29,15 @@ def test_the_path_is_used_as_given(tmp_path, name):
     assert pj.load(tmp_path / name) == pj.load(str(tmp_path / name)) == 1
 
 
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        pj.save(pipe, [np.ones(1), np.ones(2)])
+        (tmp_path / "copy").write_bytes(reader.read())
+    assert pipe.is_fifo()
+    assert pj.load(tmp_path / "copy")[1].tolist() == [1, 1]
+
+
 def test_links_and_permissions_are_kept(tmp_path):
     target, link = tmp_path / "target", tmp_path / "link"
     target.touch(0o600)
