@@ -9,6 +9,7 @@ from jax import Array
 from matplotlib.figure import Figure
 
 import probjax as pj
+import probjax.plot
 
 world = pj.problems.grid_world("...+\n.#.-\n....")
 start = 7
@@ -30,12 +31,10 @@ def main(path: str = "sweep.png") -> None:
     axis = Figure(layout="constrained").subplots()
     for step_size, curves, ends in zip(step_sizes, returns, values, strict=True):
         print(f"step size {step_size:.3f}: median policy {np.median(ends):.3f}, best {best:.3f}")
-        mean, error = curves.mean(0), 2 * curves.std(0) / len(curves) ** 0.5
-        axis.plot(steps[0, 0], mean, label=f"{step_size:.3g}")
-        axis.fill_between(steps[0, 0], mean - error, mean + error, alpha=0.2)
+        pj.plot.curve(curves, steps=steps[0, 0], label=f"{step_size:.3g}", ax=axis)
     axis.axhline(best, color="gray", linestyle="--", label="optimum")
     axis.set(xlabel="steps", ylabel="return while exploring", ylim=(-0.8, 0.8))
-    axis.set_title("Q-learning: the mean of 100 seeds, ± 2 standard errors")
+    axis.set_title("Q-learning: the mean of 100 seeds, with 95% confidence")
     axis.legend(title="step size")
     axis.figure.savefig(path)
     print(f"the plot is in {path}")

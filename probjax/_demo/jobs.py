@@ -19,19 +19,17 @@ WAREHOUSE = """
 
 class Clusters(NamedTuple):
     points: np.ndarray
-    labels: np.ndarray
     model: gmm.GMM
 
 
 class Flight(NamedTuple):
     states: np.ndarray
     readings: np.ndarray
-    estimates: np.ndarray
+    track: lds.Filtered
 
 
 class Route(NamedTuple):
-    cells: np.ndarray
-    values: np.ndarray
+    plan: mdp.Solution
     path: list[tuple[int, int]]
 
 
@@ -49,8 +47,7 @@ def fit_mixture() -> Clusters:
         places = (f"({x:5.2f}, {y:5.2f})" for x, y in (means[found], true_means[true]))
         print(f"   {weights[found]:6.3f}  {true_weights[true]:5.3f}    {'    '.join(places)}")
     print()
-    labels = np.asarray(gmm.posterior(fit.model, points)).argmax(1)
-    return Clusters(np.asarray(points), labels, fit.model)
+    return Clusters(np.asarray(points), fit.model)
 
 
 def track_missile() -> Flight:
@@ -69,7 +66,7 @@ def track_missile() -> Flight:
         print(f"   {name:16}  {means[-1, i]:6.0f} +- {deviation:2.0f}  {states[-1, i]:9.0f}")
     raw, filtered = (np.nanmean((x - states[:, :2]) ** 2) ** 0.5 for x in (readings, means[:, :2]))
     print(f"   RMS position error: {filtered:.0f} m, against {raw:.0f} m for the radar alone\n")
-    return Flight(states, readings, means)
+    return Flight(states, readings, track)
 
 
 def plan_route() -> Route:
@@ -99,6 +96,4 @@ def plan_route() -> Route:
     print(f"\n   value of the start: {values[start]:.6f}, true {truth[start]:.6f}")
     error = np.abs(values - truth).max()
     print(f"   largest error: {error:.1e}, promised at most {float(plan.error_bound):.1e}\n")
-    grid = np.full(cells.shape, np.nan)
-    grid[cells != "#"] = values[:-1]
-    return Route(cells, grid, path)
+    return Route(plan, path)
