@@ -15,11 +15,12 @@ ROOM = """
 . . . . . . -
 # . # # . # .
 . . . - . . .
+. # . . . # .
 """
 
 
 def main(path: str = "overview.png") -> None:
-    figure = Figure(figsize=(12, 3.3), layout="constrained")
+    figure = Figure(figsize=(12, 3.5), layout="constrained")
     left, middle, right = figure.subplots(1, 3)
 
     covs = [[[1, 0.7], [0.7, 1]], [[0.4, 0], [0, 1.5]], [[1.5, -0.7], [-0.7, 0.8]]]

@@ -65,3 +65,8 @@ def test_a_log_gives_a_better_policy_and_an_interval_that_holds_its_value(capsys
     [(untried, low, high, truth, habit, best)] = numbers("logged_data.py", pattern, capsys)
     assert untried == 6
     assert habit < low < truth == best < high < 1.2 * low
+
+
+def test_the_readmes_picture_is_drawn(tmp_path):
+    runpy.run_path(str(EXAMPLES / "picture.py"))["main"](str(tmp_path / "overview.png"))
+    assert (tmp_path / "overview.png").read_bytes().startswith(b"\x89PNG")

@@ -43,9 +43,10 @@ def alphas(
     if np.isnan(vectors).any():
         raise ValueError("solution.alphas has NaN, so there is nothing to draw")
     size, count = vectors.shape[1], int(solution.num_alphas)
-    if np.shape(states) != (2,) and (states is not None or size != 2):
+    chosen = (0, 1) if states is None else states
+    if np.shape(chosen) != (2,) or (states is None and size != 2):
         raise ValueError(f"states must name two of the {size} states, such as (0, 1), not {states}")
-    pair = _inputs.indices("states", (0, 1) if states is None else states, size)
+    pair = _inputs.indices("states", chosen, size)
     ends, actions = vectors[:count, pair], actions[:count]
     labels = _inputs.checked_names(names, "action", actions.max() + 1)
     colors = [f"C{action}" if color is None else color for action in actions]
@@ -66,7 +67,7 @@ def alphas(
         style = {"color": colors[best[own[0]]], "label": labels[action] if by_action else label}
         ax.plot(x.ravel(), y.ravel(), linewidth=2.5, solid_capstyle="round", **style)
         label = None
-    ax.set_xlim(0, 1)
+    ax.set(xlim=(0, 1), ymargin=0.15)
     name_axes(ax, f"probability of state {pair[1]}, against state {pair[0]}", "value")
     if by_action:
         ax.legend(loc="upper center")

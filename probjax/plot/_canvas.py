@@ -45,6 +45,18 @@ def whole_ticks(axis: Any) -> None:
         locator.set_params(integer=True)
 
 
+def short_ticks(ax: Axes) -> None:
+    """Dates and large step counts, written so that they do not run into each other."""
+    from matplotlib.dates import AutoDateFormatter, ConciseDateFormatter
+    from matplotlib.ticker import ScalarFormatter
+
+    formatter = ax.xaxis.get_major_formatter()
+    if isinstance(formatter, AutoDateFormatter):
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+    elif isinstance(formatter, ScalarFormatter):
+        formatter.set_powerlimits((-4, 4))
+
+
 def draw_line(ax: Axes, x: np.ndarray, y: np.ndarray, **style: Any) -> Any:
     """A function of x. Returns its colour."""
     kept = outline(y)

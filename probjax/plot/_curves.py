@@ -12,7 +12,7 @@ from probjax._numerics.em import Fit
 from probjax.bayes._living import Run
 from probjax.plot import _inputs
 from probjax.plot._bands import Band, draw_runs, require_band
-from probjax.plot._canvas import axes_or_new, name_axes, whole_ticks
+from probjax.plot._canvas import axes_or_new, name_axes, short_ticks, whole_ticks
 from probjax.plot._thinning import NUM_BINS, bin_edges, bin_means
 from probjax.rl._curve import Training
 
@@ -25,6 +25,7 @@ _NUM_PERIODS = 100
 def history(
     fit: Any,
     *,
+    start: int = 0,
     band: Band = "spread",
     level: float = 0.95,
     color: Any = None,
@@ -36,6 +37,7 @@ def history(
     Args:
         fit: a `Fit`, a vmapped one or a list of them, or log-likelihoods [P] or [runs, P]. A fit
             that stops before the others keeps its last value.
+        start: the first iteration to draw. The gain of the first few often dwarfs the rest.
         band, level: how to sum up several runs, as in `curve`.
     """
     require_band(band)
@@ -47,9 +49,12 @@ def history(
         runs = np.concatenate([table[:, :length] for table in padded])
     else:
         runs = _runs("fit", fit, "a Fit, or log-likelihoods")
+    length = runs.shape[1]
+    if not isinstance(start, int | np.integer) or not 0 <= start < length:
+        raise ValueError(f"start must be an iteration from 0 to {length - 1}, but is {start}")
 
     ax = axes_or_new(ax)
-    draw_runs(ax, np.arange(runs.shape[1]), runs, band, level, color=color, label=label)
+    draw_runs(ax, np.arange(start, length), runs[:, start:], band, level, color=color, label=label)
     name_axes(ax, "iteration", "log-likelihood")
     whole_ticks(ax.xaxis)
     return ax
@@ -107,6 +112,7 @@ def curve(
     draw_runs(ax, x, runs, band, level, color=color, label=label)
     quantity = {"returns": "return per episode", "rewards": "reward per step", None: ""}[of]
     name_axes(ax, "steps" if results else "", quantity)
+    short_ticks(ax)
     return ax
 
 

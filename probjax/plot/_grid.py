@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _MOST_NUMBERED = 8  # The widest map on which numbers fit.
 _MOST_RULED = 40
+_MINUS = "\N{MINUS SIGN}"
 
 
 def grid(
@@ -137,7 +138,7 @@ def _draw_cells(
         ax.hlines(np.arange(1, height) - 0.5, -0.5, width - 0.5, "w", linewidth=0.8)
         ax.vlines(np.arange(1, width) - 0.5, -0.5, height - 0.5, "w", linewidth=0.8)
     ax.set(xticks=[], yticks=[], xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5))
-    return np.where(floor @ [0.3, 0.59, 0.11] > 0.5, "k", "w")
+    return np.where(floor @ [0.3, 0.59, 0.11] > 0.42, "k", "w")
 
 
 def _draw_arrows(ax: Axes, probs: np.ndarray, inks: np.ndarray, has_numbers: bool) -> None:
@@ -151,7 +152,8 @@ def _draw_arrows(ax: Axes, probs: np.ndarray, inks: np.ndarray, has_numbers: boo
     down, right = _MOVES[actions].T * lengths
     x, y = columns - is_certain * right / 2, rows - is_certain * down / 2 - 0.1 * has_numbers
     # In data units, so that "up" follows the rows, which count downwards.
-    units = {"angles": "xy", "scale_units": "xy", "units": "xy", "scale": 1, "width": 0.04}
+    units = {"angles": "xy", "scale_units": "xy", "units": "xy", "scale": 1}
+    units["width"] = 0.04 if is_certain.all() else 0.018  # Thick ones would merge into a blot.
     head = {"headwidth": 4.5, "headlength": 4.5, "headaxislength": 4}
     ax.quiver(x, y, right, down, color=inks[rows, columns].tolist(), zorder=3, **units, **head)
 
@@ -170,11 +172,12 @@ def _draw_text(
 
     size = float(np.clip(130 / max(cells.shape), 4, 14))
     for cell in map(tuple, np.argwhere(~np.isin(cells, [".", "#"]))):
-        kind = str(cells[cell]).replace("-", "\N{MINUS SIGN}")
+        kind = str(cells[cell]).replace("-", _MINUS)
         if has_arrow[cell]:
             write(cell, -0.3, -0.28, kind, weight="bold", size=0.7 * size)
         else:
             write(cell, 0, -0.1 * has_numbers, kind, weight="bold", size=size)
     if has_numbers:
         for cell in map(tuple, np.argwhere(~np.isnan(shades))):
-            write(cell, 0, 0.32, f"{shades[cell]:.3g}", size=min(9, 60 / max(cells.shape)))
+            number = f"{shades[cell]:.3g}".replace("-", _MINUS)
+            write(cell, 0, 0.34, number, size=min(9, 60 / max(cells.shape)))

@@ -64,7 +64,7 @@ def mixture(
         points = points[np.random.default_rng(0).choice(len(points), MOST_POINTS, replace=False)]
     owners = np.zeros(len(points), int)
     if len(points) and color is None:
-        owners = np.asarray(gmm.posterior(components, points)).argmax(1)
+        owners = np.asarray(gmm.posterior(components, points)).argmax(1)  # pyright: ignore
     ax = axes_or_new(ax)
     for k in np.unique(owners):
         own = points[owners == k][:, chosen]

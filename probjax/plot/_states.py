@@ -10,7 +10,7 @@ import numpy as np
 from probjax import hmm
 from probjax._core.checks import shape_error
 from probjax.plot import _inputs
-from probjax.plot._canvas import NUM_COLORS, axes_or_new, whole_ticks
+from probjax.plot._canvas import NUM_COLORS, axes_or_new, short_ticks, whole_ticks
 from probjax.plot._thinning import NUM_BINS, bin_edges, bin_means
 
 if TYPE_CHECKING:
@@ -67,6 +67,7 @@ def states(
             ax.set_yticks(range(num_states), labels[:num_states])
     ax.set_xlim(edges[0], edges[-1])
     ax.set_ylabel(ax.get_ylabel() or ("probability" if num_states <= NUM_COLORS else "state"))
+    short_ticks(ax)
     if times is None:
         whole_ticks(ax.xaxis)
     return ax

@@ -9,7 +9,7 @@ import numpy as np
 from probjax import lds, particle
 from probjax._core.checks import shape_error
 from probjax.plot import _inputs
-from probjax.plot._canvas import axes_or_new, draw_band, draw_dots, draw_line
+from probjax.plot._canvas import axes_or_new, draw_band, draw_dots, draw_line, short_ticks
 from probjax.plot._gaussians import Marginals, marginals
 from probjax.plot._thinning import outline
 
@@ -65,6 +65,7 @@ def track(
             draw_dots(ax, times, observations[:, 0], **_OBSERVED)
         if truth is not None:
             draw_line(ax, times, truth[:, 0], **_TRUTH)
+        short_ticks(ax)
     else:
         color = _draw_path(ax, beliefs.means, color=color, label=label)
         _draw_ellipses(ax, beliefs, level, num_ellipses, color)
