@@ -127,7 +127,7 @@ def _draw_cells(
 ) -> np.ndarray:
     """Returns, for each cell, the colour that can be read on it."""
     height, width = cells.shape
-    floor = np.where(cells[..., None] == "#", np.full(3, 0.6), np.full(3, 0.97))
+    floor = np.where(cells[..., None] == "#", np.full(3, 0.6), np.full(3, 0.92))
     ax.imshow(floor, origin="upper", interpolation="nearest")
     if (known := np.isfinite(shades)).any():
         image = ax.imshow(shades, cmap=cmap, origin="upper", interpolation="nearest")
