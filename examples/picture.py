@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import probjax as pj
-import probjax.plot
 
 ROOM = """
 . . . . # . +

@@ -9,7 +9,6 @@ from jax import Array
 from matplotlib.figure import Figure
 
 import probjax as pj
-import probjax.plot
 
 world = pj.problems.grid_world("...+\n.#.-\n....")
 start = 7

@@ -10,7 +10,6 @@ import probjax as pj
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-ABSENT = {name for name in ("plot", "save", "load") if not hasattr(pj, name)}
 PAGES_OF = {
     "bayes": ["bayes", "bayes_agents"],
     "decision": ["decision"],
@@ -22,6 +21,7 @@ PAGES_OF = {
     "mdp": ["mdp", "mdp_horizons", "mdp_models"],
     "nonlinear": ["nonlinear"],
     "particle": ["particle"],
+    "plot": ["plot"],
     "pomdp": ["pomdp"],
     "problems": ["problems"],
     "rl": ["rl", "rl_networks"],
@@ -39,7 +39,7 @@ def resolves(name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_name_on_a_page_exists(page):
     names = set(re.findall(r"\bpj\.(\w+(?:\.\w+)*)", page.read_text(encoding="utf-8")))
-    assert {n for n in names if n.split(".")[0] not in ABSENT and not resolves(n)} == set()
+    assert {n for n in names if not resolves(n)} == set()
 
 
 @pytest.mark.parametrize(("module", "pages"), PAGES_OF.items(), ids=list(PAGES_OF))
