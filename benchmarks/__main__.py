@@ -1,13 +1,19 @@
 """Time probjax beside its peers, check that the answers agree, and print one table."""
 
 import argparse
+import importlib
 import os
+import re
 import sys
+
+MODULES = "gmm", "hmm", "lds", "nonlinear", "particle", "mdp", "decision", "lqg", "rl", "bayes"
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("words", nargs="*", help="run only the workloads whose name has them all")
+    parser.add_argument(
+        "words", nargs="*", help="run only the workloads whose name matches all these patterns"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="interleaved rounds (default 5)")
     options = parser.parse_args()
 
@@ -16,9 +22,9 @@ def main():
         os.environ.pop(variable, None)
     import jax
 
-    from benchmarks import bayes, decision, gmm, gpu, harness, hmm, lds, lqg, mdp, particle, rl
+    from benchmarks import gpu, harness
 
-    modules = [gmm, hmm, lds, particle, mdp, decision, lqg, rl, bayes]
+    modules = [importlib.import_module(f"benchmarks.{name}") for name in MODULES]
     if jax.default_backend() != "cpu":
         # The peers would otherwise multiply in TF32, and give other answers.
         jax.config.update("jax_default_matmul_precision", "highest")
@@ -28,7 +34,7 @@ def main():
         name: build
         for module in modules
         for name, build in module.WORKLOADS.items()
-        if all(word in name for word in options.words)
+        if all(re.search(word, name) for word in options.words)
     }
     if not workloads:
         parser.error("no workload has such a name")

@@ -64,6 +64,8 @@ def _report_row(name, workload, rounds):
         warnings.simplefilter("ignore")
         peers = {k: set_up() for k, set_up in workload.peers.items() if importlib.util.find_spec(k)}
         checked = {peer: _time(run) for peer, run in peers.items()}
+        # Importing a peer may change a setting of JAX's, after which we compile again.
+        _time(ours)
         times = _best_times([ours, *peers.values()], rounds)
     our_time, *peer_times = times
     differing = [

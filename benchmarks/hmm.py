@@ -125,6 +125,27 @@ def gradient(size, num_steps, emission):
     return Workload(function, (model, y), answer, {"dynamax": dynamax}, 2, tolerance=5e-3)
 
 
+def posterior_gradient(job, size, num_steps):
+    """Of a loss on the probabilities of the "filter" or the "smoother"."""
+    model, y = problem(size, num_steps, "gaussian")
+    verb, done = ("filter", "filtered") if job == "filter" else ("smooth", "smoothed")
+
+    def loss(probs):
+        return (probs**2).sum()
+
+    def answer(slopes):
+        return slopes.emission.means
+
+    def dynamax():
+        def of_result(result):
+            return loss(getattr(result, f"{done}_probs"))
+
+        return Run(dynamax_run(f"hmm_{job}", model, y, of_result, jax.grad), answer)
+
+    function = jax.jit(jax.grad(lambda model, y: loss(getattr(pj.hmm, verb)(model, y).probs)))
+    return Workload(function, (model, y), answer, {"dynamax": dynamax}, 2, tolerance=5e-3)
+
+
 def baum_welch(size, lengths, emission):
     _, y = problem(size, sum(lengths), emission)
     start, _ = problem(size, 1, emission, seed=1)
@@ -183,6 +204,13 @@ WORKLOADS = (
         "HMM gradient, K=16, categorical, 100,000 steps": partial(
             gradient, 16, 100_000, "categorical"
         ),
+    }
+    | {
+        f"HMM gradient of the {job}, K={size}, {steps:,} steps": partial(
+            posterior_gradient, job, size, steps
+        )
+        for job in ("filter", "smoother")
+        for size, steps in [(7, 20_000), (40, 3000)]
     }
     | {
         f"HMM EM, K={size}, {emission}, {text}": partial(baum_welch, size, lengths, emission)

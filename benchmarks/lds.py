@@ -99,6 +99,60 @@ def gradient(n, m, num_steps, target, num_models=None):
     return Workload(ours, (fields, y), answer, {"dynamax": dynamax}, target, tolerance=1e-3)
 
 
+def posterior_gradient(job, n, m, num_steps):
+    """Of a loss on the means of the "filter" or the "smoother"."""
+    fields = tuple(map(jnp.asarray, random_fields(n, m)))
+    y = jnp.asarray(readings(fields, num_steps))
+    verb, done = ("filter", "filtered") if job == "filter" else ("smooth", "smoothed")
+
+    def compiled(means):
+        return jax.jit(jax.grad(lambda fields, y: (means(fields, y) ** 2).sum()))
+
+    def dynamax():
+        from dynamax.linear_gaussian_ssm import inference
+
+        infer = getattr(inference, f"lgssm_{job}")
+        run = compiled(lambda fields, y: getattr(infer(dynamax_params(fields), y), f"{done}_means"))
+        return Run(lambda: run(fields, y), lambda slopes: slopes[2])
+
+    ours = compiled(lambda fields, y: getattr(pj.lds, verb)(pj.lds.LDS(*fields), y).means)
+    return Workload(ours, (fields, y), lambda slopes: slopes[2], {"dynamax": dynamax}, 2, 1e-2)
+
+
+def posterior_sample(n, m, num_steps):
+    """The draws differ, so their mean squares are compared."""
+    fields, key = random_fields(n, m), jax.random.key(0)
+    y = jnp.asarray(readings(fields, num_steps))
+
+    def answer(states):
+        return (states**2).mean(0)
+
+    def dynamax():
+        from dynamax.linear_gaussian_ssm.inference import lgssm_posterior_sample
+
+        return Run(partial(jax.jit(lgssm_posterior_sample), key, dynamax_params(fields), y), answer)
+
+    arguments = key, pj.lds.LDS(*fields), y
+    return Workload(pj.lds.sample_posterior, arguments, answer, {"dynamax": dynamax}, 2, 0.1)
+
+
+def discretization(n, num_steps):
+    *_, drift, cov = random_fields(n, 1)[:4]
+    dt = np.random.default_rng(0).random(num_steps)
+
+    def scipy():
+        from scipy.linalg import expm
+
+        def van_loan():
+            blocks = expm(np.block([[drift, cov], [0 * cov, -drift.T]]) * dt[:, None, None])
+            return blocks[:, :n, :n], blocks[:, :n, n:] @ blocks[:, :n, :n].mT
+
+        return Run(van_loan, lambda pair: pair[1])
+
+    arguments = tuple(map(jnp.asarray, (drift, cov, dt)))
+    return Workload(pj.lds.discretize, arguments, lambda pair: pair[1], {"scipy": scipy}, 2)
+
+
 def em(n, m, num_steps, num_series):
     """The four matrices. On a batch, dynamax's update of the first covariance gives NaN."""
     y = readings(random_fields(n, m), num_steps * num_series).reshape(num_series, num_steps, m)
@@ -170,6 +224,14 @@ WORKLOADS |= {
     "LDS gradient, n=4, m=2, vmap over 1,000 models, 200 steps": partial(
         gradient, 4, 2, 200, 3, 1000
     ),
+    "LDS gradient of the filter, n=6, m=3, 10,000 steps": partial(
+        posterior_gradient, "filter", 6, 3, 10_000
+    ),
+    "LDS gradient of the smoother, n=6, m=3, 10,000 steps": partial(
+        posterior_gradient, "smoother", 6, 3, 10_000
+    ),
+    "LDS posterior sample, n=6, m=3, 20,000 steps": partial(posterior_sample, 6, 3, 20_000),
+    "LDS discretization, n=6, 20,000 intervals": partial(discretization, 6, 20_000),
     "LDS EM, n=4, m=2, 2,000 steps": partial(em, 4, 2, 2000, 1),
     "LDS EM, n=4, m=2, 100 series of 200 steps": partial(em, 4, 2, 200, 100),
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from typing import Any
 
 import jax
@@ -15,6 +16,11 @@ from probjax._core.meshes import eagerly, is_spread, on_automatic_axes, to_host
 # Rounding may be this share of a column's variation: it then adds 0.25% to its variance.
 _MAX_ROUNDING = 0.05
 _SAMPLED_ROWS = 512
+_TINIEST = float(np.finfo(np.float32).smallest_subnormal)
+
+
+class NotRectangular(ValueError):
+    """A value is no array of numbers."""
 
 
 def is_traced(tree: Any) -> bool:
@@ -51,14 +57,15 @@ def as_array(name: str, value: Any) -> Any:
     else:
         try:
             array = np.asarray(value)
-            if array.dtype == object and hasattr(value, "to_numpy"):
-                array = value.to_numpy(dtype=float, na_value=np.nan)
-            elif array.dtype == object:
+            if array.dtype == object:
+                pandas = sys.modules.get("pandas")
+                array = np.where(pandas.isna(array), np.nan, array) if pandas else array
                 array = array.astype(float)
         except jax.errors.TracerArrayConversionError:
             array = jnp.asarray(value)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+            message = f"{name} must be a rectangular array of numbers: {str(error).rstrip('.')}."
+            raise NotRectangular(message) from None
     if array.dtype.kind not in "biuf" and array.dtype != jnp.bfloat16:
         raise ValueError(f"{name} must hold real numbers, but its type is {array.dtype}")
     return array
@@ -147,6 +154,8 @@ def as_data(name: str, value: Any, *, ordered: bool = False) -> Any:
 def _check_detail(name: str, exact: Any, ordered: bool) -> None:
     stride = len(exact) // _SAMPLED_ROWS + 1
     sample = to_host(exact[::stride])
+    if isinstance(exact, np.ndarray) and _plainly_varies(exact, sample):
+        return
     with np.errstate(over="ignore"):
         rows, rounded_rows = _columns(sample), _columns(sample.astype(np.float32))
     error = _mean_size(rounded_rows, rows)
@@ -166,6 +175,15 @@ def _check_detail(name: str, exact: Any, ordered: bool) -> None:
             f"{variation[column]:.3g}, and rounding would move it by {error[column]:.3g}. Subtract "
             'an offset, or turn on float64 with jax.config.update("jax_enable_x64", True)'
         )
+
+
+def _plainly_varies(rows: np.ndarray, sample: np.ndarray) -> bool:
+    """Whether one term of each column's variation already outweighs the largest rounding."""
+    rounding = 2.0**-24 * np.fmax.reduce(np.abs(sample, dtype=float), None)
+    others = np.array([rows[1 % len(rows)], sample[-(len(sample) // 2)]], float)
+    with np.errstate(invalid="ignore"):
+        least = np.abs(others - sample[0]).min()
+    return _TINIEST < rounding < _MAX_ROUNDING * least / len(sample) < np.inf
 
 
 def _columns(rows: np.ndarray) -> np.ndarray:

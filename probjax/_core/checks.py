@@ -107,6 +107,8 @@ def as_rows(
     given = array if given is None else given
     rows = array[:, None] if array.ndim == 1 else array
     if rows.ndim != 2 or rows.shape[1] == 0 or width not in (None, rows.shape[1]):
+        if given.ndim < array.ndim:
+            raise shape_error(name, given, f"[{axes[3:]}] = ({width},), for one step")
         sizes = "" if width is None else f" = ({axes[0]}, {width})"
         raise shape_error(name, given, f"[{axes}]{sizes}")
     require_no_infinity(name, array.reshape(given.shape))
@@ -125,15 +127,16 @@ def require_no_infinity(name: str, array: Array) -> None:
 
 def require_every_column(name: str, rows: Array) -> None:
     quick = has_finite_sum if jnp.issubdtype(rows.dtype, jnp.floating) else None
-    require(name, "have a value in every column", _has_every_column, rows, quick=quick)
+    explain = "column {} has none".format
+    require(name, "have a value in every column", _has_a_value, rows, quick=quick, explain=explain)
 
 
 def require_finite(name: str, array: Array) -> None:
     require(name, "be finite", jnp.isfinite, array, quick=has_finite_sum)
 
 
-def require_non_negative(name: str, array: Array) -> None:
-    require(name, "be finite and not negative", _non_negative, array)
+def require_non_negative(name: str, array: Array, hint: str = "") -> None:
+    require(name, f"be finite and not negative{hint}", _non_negative, array)
 
 
 def require_fraction(name: str, array: Array) -> None:
@@ -174,8 +177,8 @@ def _extremes_in_range(indices: Array, start: int, stop: int) -> Array:
     return (indices.min() >= start) & (indices.max() < stop)
 
 
-def _has_every_column(rows: Array) -> Array:
-    return (~is_missing(rows)).any(0).all()
+def _has_a_value(rows: Array) -> Array:
+    return (~is_missing(rows)).reshape(len(rows), -1).any(0)
 
 
 def _not_inf(array: Array) -> Array:

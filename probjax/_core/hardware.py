@@ -91,6 +91,18 @@ GPU = Tuning(
     least_lanes=64,
 )
 
+# Level 2 compiles an agent in half the time. This schedule hands fewer small kernels to other
+# threads. XLA refuses an option that it has dropped, so a newer one keeps its defaults.
+CPU_OPTIONS = (
+    {
+        "xla_backend_optimization_level": 2,
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    }
+    if jax.__version_info__ < (0, 13)
+    else None
+)
+
 # JAX keys its caches on this, so a function traced under one tuning is not reused under another.
 _assumed = jax.make_user_context()
 

@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -11,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 
 from probjax._core import checks, hardware
-from probjax._core.arguments import STANDARD, Argument, Static
-from probjax._core.arrays import is_traced, under_transformation
+from probjax._core.arguments import Argument, Static
+from probjax._core.arrays import under_transformation
 from probjax._core.meshes import Placement, inspect_off_mesh, pinned
+from probjax._core.parameters import Parameters
 from probjax._core.spoil import spoil_unless
 
 P = ParamSpec("P")
@@ -39,7 +40,7 @@ _refusals: contextvars.ContextVar[list[_Report]] = contextvars.ContextVar("refus
 
 
 class ConvergenceWarning(RuntimeWarning):
-    """An iteration stopped before it met its tolerance."""
+    """An iteration stopped before it met its tolerance, or an estimate cannot be trusted."""
 
 
 def full_precision(function: Callable[P, R]) -> Callable[P, R]:
@@ -58,7 +59,12 @@ def warn_unless(converged: Array, cause: str = "", *numbers: Array) -> None:
 
     A `cause`, formatted with `numbers`, takes the place of the kernel's advice.
     """
-    _convergence.get().append(_Report(converged, Static(cause), numbers))
+    caution_unless(converged, cause and f"did not converge: {cause}", *numbers)
+
+
+def caution_unless(fine: Array, predicate: str, *numbers: Array) -> None:
+    """`warn_unless`, for any doubt about a result. The message starts with the kernel's name."""
+    _convergence.get().append(_Report(fine, Static(predicate), numbers))
 
 
 def raise_unless(valid: Array, message: str, *numbers: Array | int) -> None:
@@ -69,21 +75,17 @@ def raise_unless(valid: Array, message: str, *numbers: Array | int) -> None:
     _refusals.get().append(_Report(valid, Static(message), lax.stop_gradient(numbers)))
 
 
-def kernel(
-    advice: str = "", cpu_options: dict[str, Any] | None = None, /, **kinds: Argument
-) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Convert, check and compile: `kinds` says how for each argument not in `STANDARD`.
 
     The value checks are compiled with the body, where they cost little and also cover traced
     values. Only a failure, or a call under a transformation, repeats them to raise an error.
-    `advice` completes the warning that `warn_unless` asks for. `cpu_options` go to the compiler on
-    a plain call: under a transformation JAX allows none.
+    `advice` completes the warning that `warn_unless` asks for.
     """
 
     def decorate(body: Callable[P, R]) -> Callable[P, R]:
-        signature = inspect.signature(body)
-        defaults = {name: p.default for name, p in signature.parameters.items()}
-        table = {name: kinds.get(name) or STANDARD[name] for name in defaults}
+        parameters = Parameters(body, kinds)
+        table = parameters.kinds
         data = [name for name in _DATA if name in table][:1]
         places = [list(table).index(name) for name in data]
         row_axis = table[data[0]].row_axis if data else None
@@ -124,24 +126,19 @@ def kernel(
                     return checked(values)
                 return placement.run(checked, values, row_axis)
 
-        usual, with_options = jax.jit(compiled), jax.jit(compiled, compiler_options=cpu_options)
+        # Under a transformation JAX allows no options.
+        usual, on_cpu = jax.jit(compiled), jax.jit(compiled, compiler_options=hardware.CPU_OPTIONS)
 
         @functools.wraps(body)
         def public(*args: P.args, **kwargs: P.kwargs) -> R:
-            given = signature.bind(*args, **kwargs).arguments
-            values = []
-            for name, kind in table.items():
-                value = given.get(name, defaults[name])
-                optional = defaults[name] is None
-                value = kind.infer(given) if optional and value is None else value
-                values.append(None if optional and value is None else kind.convert(name, value))
+            values = parameters.converted(args, kwargs)
             is_plain = not under_transformation()
             tuning = hardware.certain_tuning() if is_plain else None
-            run = with_options if cpu_options and tuning is hardware.CPU else usual
+            run = on_cpu if tuning is hardware.CPU else usual
             placement = Placement.of(values, [values[place] for place in places])
             inputs = values if is_plain or placement is None else pinned(values)
             result, status, causes, refusals = run(inputs, placement, Static(tuning))
-            status = None if is_traced(status) else np.asarray(status)
+            status = None if isinstance(status, Tracer) else np.asarray(status).item()
             if status is None or status == _INVALID:
                 if placement is None:
                     check_again(values)
@@ -150,8 +147,8 @@ def kernel(
                 if status is not None and (refusal := _first_failure(refusals)):
                     raise ValueError(refusal)
             elif status == _UNCONVERGED:
-                message = f"{body.__name__} did not converge: {_first_failure(causes) or advice}"
-                warnings.warn(message, ConvergenceWarning, stacklevel=2)
+                predicate = _first_failure(causes) or f"did not converge: {advice}"
+                warnings.warn(f"{body.__name__} {predicate}", ConvergenceWarning, stacklevel=2)
             return result
 
         return public

@@ -18,7 +18,8 @@ class ProgressBar:
         jax.debug.callback(self._tick)
 
     def close(self, after: Array) -> None:
-        """End the bar once the loop's result `after` has been computed."""
+        """End the bar once the loop's result `after` has been computed. A loop that has stopped
+        early is complete all the same."""
         jax.debug.callback(lambda _: self._close(), after)
 
     def _tick(self) -> None:
@@ -30,5 +31,6 @@ class ProgressBar:
 
     def _close(self) -> None:
         if self._bar is not None:
+            self._bar.total = self._bar.n
             self._bar.close()
             self._bar = None

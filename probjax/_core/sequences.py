@@ -9,7 +9,15 @@ from jax import Array
 
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments
-from probjax._core.arrays import as_array, as_data, as_floats, as_indices, is_small, is_traced
+from probjax._core.arrays import (
+    NotRectangular,
+    as_array,
+    as_data,
+    as_floats,
+    as_indices,
+    is_small,
+    is_traced,
+)
 
 
 def pad(sequences: Iterable[Any]) -> tuple[Array, Array]:
@@ -22,6 +30,8 @@ def pad(sequences: Iterable[Any]) -> tuple[Array, Array]:
     >>> batch.tolist(), lengths.tolist()
     ([[1, 0, 2], [2, -1, -1]], [3, 1])
     """
+    if hasattr(sequences, "ngroups"):
+        raise TypeError("sequences is a groupby: pass [rows[columns] for _, rows in sequences]")
     sequences = list(sequences)
     if len({tuple(table.columns) for table in sequences if hasattr(table, "columns")}) > 1:
         raise ValueError("sequences must all have the same columns, in the same order")
@@ -44,6 +54,21 @@ def pad(sequences: Iterable[Any]) -> tuple[Array, Array]:
     times = np.arange(lengths.max())
     sources = np.where(times < lengths[:, None], (lengths.cumsum() - lengths)[:, None] + times, -1)
     return jnp.asarray(steps[sources]), jnp.asarray(lengths)
+
+
+def paddable(kind: Argument) -> Argument:
+    """`kind`, for a fitter's data, with an error that says what to do with a ragged list."""
+
+    def convert(name: str, value: Any) -> Any:
+        try:
+            return kind.convert(name, value)
+        except NotRectangular as error:
+            raise ValueError(
+                f"{error} For sequences of unequal length, make `batch, lengths = "
+                "probjax.pad(list_of_sequences)`, and pass batch with lengths=lengths"
+            ) from None
+
+    return kind._replace(convert=convert)
 
 
 def missing_value(array: Any) -> float:

@@ -7,18 +7,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from probjax._numerics.linalg import diagonal, matmul, matvec, sandwich
+from probjax._numerics.linalg import diagonal, diagonal_matrices, matmul, matvec, sandwich
 
 
 class Transition(NamedTuple):
     """The matrix diag(persists) + rest. A slow rate of change would be rounded away beside a 1,
     and a factor that has decayed would be rounded away beside a -1."""
 
-    persists: Bool[Array, " n"]
-    rest: Float[Array, "n n"]
+    persists: Bool[Array, "... n"]
+    rest: Float[Array, "... n n"]
 
-    def matrix(self) -> Float[Array, "n n"]:
-        return jnp.diag(self.persists) + self.rest
+    def matrix(self) -> Float[Array, "... n n"]:
+        return diagonal_matrices(self.persists) + self.rest
 
     def transposed(self) -> "Transition":
         return Transition(self.persists, self.rest.T)
@@ -34,7 +34,7 @@ def closed_loop(matrix: Float[Array, "n n"], feedback: Float[Array, "n n"]) -> T
     return Transition(persists, (matrix - jnp.diag(persists)) - feedback)
 
 
-def doubled(transition: Transition, noise: Float[Array, "n n"]) -> tuple[Transition, Array]:
+def doubled(transition: Transition, noise: Float[Array, "... n n"]) -> tuple[Transition, Array]:
     """The transition and the noise of two steps, given those of one."""
     return _squared(transition), noise + sandwich(transition.matrix(), noise)
 
@@ -69,9 +69,9 @@ def _settled(apply: Callable[[Array, Array], Array], transition: Transition, fir
 
 def _squared(transition: Transition) -> Transition:
     ones, rest = transition.persists.astype(transition.rest.dtype), transition.rest
-    rest = (ones[:, None] + ones) * rest + matmul(rest, rest)
+    rest = (ones[..., None] + ones[..., None, :]) * rest + matmul(rest, rest)
     persists = is_near_one(ones + diagonal(rest))
-    return Transition(persists, rest + jnp.diag(ones - persists))
+    return Transition(persists, rest + diagonal_matrices(ones - persists))
 
 
 def _sum_powers(

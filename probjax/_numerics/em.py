@@ -139,14 +139,20 @@ def best_start(
     start: Callable[[PRNGKeyArray], M],
     run: Callable[[M, Any, int, float], Fit[M]],
     data: Any,
+    progress: bool,
 ) -> M:
     """The best model after a short `run(start(key), data, max_iters, tol)` for several keys."""
+    bar = ProgressBar("starts", restarts) if progress else None
 
     def trial(key: PRNGKeyArray) -> tuple[M, Array]:
         result = run(start(key), lax.stop_gradient(data), _TRIAL_ITERS, _TRIAL_TOL)
+        if bar:
+            bar.tick()
         return result.model, result.log_likelihood
 
     models, totals = lax.map(trial, jax.random.split(key, restarts))
+    if bar:
+        bar.close(totals)
     return jax.tree.map(lambda leaf: leaf[jnp.nanargmax(totals)], models)
 
 

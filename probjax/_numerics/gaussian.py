@@ -10,17 +10,18 @@ from jaxtyping import Bool, Float
 from probjax._core.checks import require
 from probjax._numerics.linalg import (
     correlation,
-    diagonal,
     gram,
     inner,
     smallest_variance,
     symmetrize,
     unless_zero,
 )
-from probjax._numerics.roots import psd_root
+from probjax._numerics.roots import psd_root, root_and_whitener
 
 # How far a correlation may be from a valid one and still count as rounding.
 _CORRELATION_TOLERANCE = 1e-4
+# Up to this size a call of LAPACK costs more than it saves.
+_INLINE_CHOLESKY = 8
 
 
 def checked_cov(name: str, cov: Array, *, singular: bool) -> Array:
@@ -45,7 +46,7 @@ def _is_semidefinite(cov: Array) -> Array:
 
 def _is_definite(cov: Array) -> Array:
     cov = lax.stop_gradient(cov)
-    return _is_near(cov, cov.mT) & (diagonal(jnp.linalg.cholesky(cov)) > 0).all(-1)
+    return _is_near(cov, cov.mT) & has_cholesky(cov)
 
 
 def log_density(squared_distance: Array, log_determinant: Array, dimension: Array | int) -> Array:
@@ -53,8 +54,21 @@ def log_density(squared_distance: Array, log_determinant: Array, dimension: Arra
     return -0.5 * squared_distance - 0.5 * (log_determinant + dimension * math.log(2 * math.pi))
 
 
+def cholesky(cov: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
+    """The lower-triangular L with L L' = cov. It ends in NaN unless `cov` is definite."""
+    if cov.shape[-1] <= _INLINE_CHOLESKY:
+        return root_and_whitener(symmetrize(cov))[0].mT
+    return jnp.linalg.cholesky(cov)
+
+
+def has_cholesky(cov: Float[Array, "... D D"]) -> Bool[Array, "..."]:
+    return cholesky(lax.stop_gradient(cov))[..., -1, -1] > 0
+
+
 def whitener(cov: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
     """The lower-triangular W with W cov W' = I."""
+    if cov.shape[-1] <= _INLINE_CHOLESKY:
+        return root_and_whitener(symmetrize(cov))[1]
     identity = jnp.broadcast_to(jnp.eye(cov.shape[-1], dtype=cov.dtype), cov.shape)
     return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(cov), identity, lower=True)
 

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
 from probjax._core.hardware import tuned
 
-# Above this many multiplications a library call beats inline code, though it splits the loop.
-_INLINE_PRODUCT = 2000
+# Above so many multiplications a library call beats inline code: on a stack of matrices, and on a
+# single one, where the call also splits the loop around it.
+_INLINE_PRODUCT, _LOOP_PRODUCT = 2000, 8000
 _INLINE_TERMS = 16
 # XLA adds up a product this narrow one term at a time, which is slow and gathers rounding.
 _NARROW = 4
@@ -30,9 +32,10 @@ def dot(a: Array, b: Array, precision: str = "highest") -> Array:
 
 
 def matmul(a: Float[Array, "... I J"], b: Float[Array, "... J K"]) -> Float[Array, "... I K"]:
-    if a.shape[-2] * a.shape[-1] * b.shape[-1] > _INLINE_PRODUCT or a.shape[-1] > _INLINE_TERMS:
+    size, is_single = a.shape[-2] * a.shape[-1] * b.shape[-1], a.ndim == b.ndim == 2
+    if size > (_LOOP_PRODUCT if is_single else _INLINE_PRODUCT) or a.shape[-1] > _INLINE_TERMS:
         return a @ b
-    if a.ndim == b.ndim == 2:
+    if is_single and size <= _INLINE_PRODUCT:
         return lax.optimization_barrier((a[:, :, None] * b).sum(1))
     return lax.optimization_barrier(_outer_sum(a, b))
 
@@ -139,6 +142,10 @@ def symmetrize(a: Float[Array, "... I I"]) -> Float[Array, "... I I"]:
 
 def diagonal(a: Float[Array, "... I I"]) -> Float[Array, "... I"]:
     return jnp.diagonal(a, axis1=-2, axis2=-1)
+
+
+def diagonal_matrices(diagonals: Float[Array, "... I"]) -> Float[Array, "... I I"]:
+    return diagonals[..., None] * np.eye(diagonals.shape[-1], dtype=diagonals.dtype)
 
 
 def sandwich(outer: Float[Array, "... I J"], inner: Float[Array, "... J J"]) -> Array:

@@ -110,7 +110,10 @@ def _advice(result: Maximum[Array], max_iters: int) -> str:
         return f"the log-likelihood is {result.log_likelihood}; start where it is finite"
     if int(result.num_iters) == max_iters:
         return "raise max_iters or tol"
-    return "there may be no smooth maximum inside the domain; fit the logs of positive parameters"
+    return (
+        "there may be no smooth maximum inside the domain: fit the logs of positive parameters. "
+        "Or rounding hides it: subtract any large offset from the data, or turn on float64"
+    )
 
 
 class _Options(NamedTuple):

@@ -41,6 +41,26 @@ def psd_root(cov: Float[Array, "... I I"]) -> Float[Array, "... I I"]:
     return jnp.moveaxis(rows, 0, -2) * deviations[..., None, :]
 
 
+def root_and_whitener(
+    cov: Float[Array, "... I I"], floors: Float[Array, "... I"] | float = 0, thin: float = np.nan
+) -> tuple[Float[Array, "... I I"], Float[Array, "... I I"]]:
+    """The upper-triangular root and its inverse transpose, by Cholesky's method with no library
+    call. A row whose pivot is not above its floor is multiplied by `thin`."""
+    size = cov.shape[-1]
+
+    def eliminate(rest: Array, chosen: Array) -> tuple[Array, Array]:
+        row = jnp.where(chosen[:, None], rest, 0).sum(-2)
+        pivot = jnp.where(chosen, row[..., :size], 0).sum(-1, keepdims=True)
+        is_wide = pivot > jnp.where(chosen, floors, 0).sum(-1, keepdims=True)
+        row *= jnp.where(is_wide, lax.rsqrt(jnp.where(is_wide, pivot, 1)), thin)
+        return rest - row[..., :size, None] * row[..., None, :], row
+
+    identity = jnp.eye(size, dtype=bool)
+    joined = jnp.concatenate([cov, jnp.broadcast_to(identity, cov.shape)], -1)
+    rows = jnp.moveaxis(lax.scan(eliminate, joined, identity)[1], 0, -2)
+    return jnp.triu(rows[..., :size]), rows[..., size:]
+
+
 def triangular_root(root: Float[Array, "J I"], *, hot: bool = False) -> Float[Array, "I I"]:
     """The upper-triangular root of the same covariance, found without forming it."""
     return split_root(root, root.shape[1], hot=hot)[0]

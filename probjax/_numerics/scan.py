@@ -17,6 +17,7 @@ T = TypeVar("T")
 # XLA's CPU back end compiles a loop into one kernel only while the arrays it slices are small.
 _BLOCK_BYTES = 2**18
 _MIN_BLOCK, _MAX_BLOCK = 128, 2048
+_STORED_CARRIES = 4
 _VECTOR = 16
 
 
@@ -35,7 +36,11 @@ def scan(
     """
     leaves = jax.tree.leaves(xs)
     length = len(leaves[0])
-    size = block_length(length, max(max(x.nbytes for x in leaves) // length, 1))
+    # What a step stores is taken to be a few times its carry.
+    stored = _STORED_CARRIES * sum(
+        jnp.result_type(x).itemsize * jnp.size(x) for x in jax.tree.leaves(init)
+    )
+    size = block_length(length, max(max(x.nbytes for x in leaves) // length, stored, 1))
     extra = -length % size
     first = extra if reverse else 0
 

@@ -18,7 +18,6 @@ from probjax.bayes._setting import FIRST_BELIEF, default_prior, short_horizon_of
 from probjax.bayes._slots import Slots
 from probjax.bayes._sweeping import DISCOUNT_BELOW_ONE
 from probjax.envs import Env
-from probjax.rl._arguments import CPU_OPTIONS
 from probjax.rl._curve import STEPS
 from probjax.rl._simulator import ENV, Simulator
 
@@ -36,8 +35,6 @@ def _check_experience(name: str, belief: Belief, arguments: Arguments) -> Belief
 
 
 @kernel(
-    "",
-    CPU_OPTIONS,
     env=ENV,
     num_steps=STEPS,
     max_reward=Argument(as_floats, _check_max_reward),

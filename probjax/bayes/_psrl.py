@@ -18,7 +18,6 @@ from probjax.bayes._setting import FIRST_BELIEF, default_prior, horizon_of, shor
 from probjax.bayes._sweeping import DISCOUNT_BELOW_ONE
 from probjax.envs import Env
 from probjax.envs._tabular import Tabular
-from probjax.rl._arguments import CPU_OPTIONS
 from probjax.rl._curve import STEPS
 from probjax.rl._simulator import ENV, Simulator
 
@@ -46,8 +45,6 @@ def _check_discount(name: str, discount: Array, arguments: Arguments) -> Array:
 
 
 @kernel(
-    "",
-    CPU_OPTIONS,
     env=ENV,
     num_steps=STEPS,
     episode_length=count(1),

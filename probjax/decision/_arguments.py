@@ -8,7 +8,7 @@ from jax import Array
 from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, Static, count, instance_of
 from probjax._core.arrays import as_floats, as_indices, as_symbols
-from probjax._core.sequences import BATCH, as_batch, without_padding
+from probjax._core.sequences import BATCH, as_batch, paddable, without_padding
 from probjax.decision._world import World, num_actions, num_symbols
 
 
@@ -142,6 +142,6 @@ HISTORY_BEFORE_CHOICE = HISTORY | {
 }
 EPISODES = BATCH | {
     "world": WORLD,
-    "observations": Argument(as_symbols, _check_observation_batch),
+    "observations": paddable(Argument(as_symbols, _check_observation_batch)),
     "actions": Argument(as_symbols, _check_action_batch),
 }

@@ -1,12 +1,12 @@
 """Observations and actions as a chain with evidence, whose matrices the actions choose."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
 from probjax._core import checks
 from probjax._core.kernel import raise_unless
-from probjax._numerics.chain import Chain, last_of, run_filter
+from probjax._numerics.chain import Chain, run_filter
 from probjax._numerics.chain.inference import Pass
 from probjax._numerics.chain.problem import Posterior
 from probjax._numerics.linalg import unless_zero
@@ -64,8 +64,9 @@ def safe_log(probs: Array) -> Array:
 
 def last_belief(world: World, observations: Array, actions: Array) -> Float[Array, " S"]:
     """The probabilities of the state that was observed last."""
-    chain = as_chain(world, observations, actions)
-    return last_of(chain, infer(run_filter, lax.stop_gradient(chain), observations, "probs").probs)
+    return infer(run_filter, as_chain(world, observations, actions), observations, "probs").probs[
+        -1
+    ]
 
 
 def last_move(world: World, observations: Array, actions: Array) -> Float[Array, "S S"]:

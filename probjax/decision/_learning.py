@@ -212,7 +212,8 @@ def fit(
     def run(world: World, windows: Window, *options: Any) -> Fit[World]:
         return run_em(set_up(world, windows, _ALL), *options)
 
-    result = run(best_start(key, restarts, start, run, windows), windows, max_iters, tol, progress)
+    world = best_start(key, restarts, start, run, windows, progress)
+    result = run(world, windows, max_iters, tol, progress)
     warn_unless(result.converged | (tol == 0))
     return result
 

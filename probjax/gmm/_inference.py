@@ -11,10 +11,12 @@ from probjax._core.arguments import count, one_of
 from probjax._core.batching import update_if
 from probjax._core.kernel import kernel
 from probjax._core.sharding import layout_of
+from probjax._numerics.gaussian import cholesky
 from probjax._numerics.linalg import columns, symmetrize
 from probjax._numerics.mixing import mix
 from probjax._numerics.scan import map_chunks
 from probjax.gmm import _model
+from probjax.gmm._criterion import criterion
 from probjax.gmm._maximization import COVARIANCE_TYPES
 from probjax.gmm._model import GMM, is_possible, num_parameters, pinned, unpinned, variances
 from probjax.gmm._scores import Scorer, is_complete, scorer_with_gaps, with_scorer
@@ -68,7 +70,7 @@ def draw_points(key: PRNGKeyArray, model: GMM, labels: Int[Array, " N"]) -> Floa
     noise, model = jnp.where(pinned(model), 0, noise), unpinned(model)
     if model.covs.ndim < 3:
         return model.means[labels] + jnp.sqrt(variances(model))[labels] * noise
-    roots = jnp.linalg.cholesky(model.covs)
+    roots = cholesky(model.covs)
     deviations = map_chunks(
         lambda chunk: (roots[chunk[0]] * chunk[1][:, None]).sum(-1), (labels, noise), _SAMPLE_CHUNK
     )
@@ -127,6 +129,8 @@ def bic(
 ) -> Float[Array, ""]:
     """The Bayesian information criterion, -2 log p(x) + parameters log N. Lower is better.
 
+    It is inf if a component has collapsed onto one value, where the likelihood has no bound.
+
     Args:
         model: the fitted mixture.
         x: the points. A row that is all NaN does not count towards N.
@@ -139,8 +143,7 @@ def bic(
     """
     counts = (~jnp.isnan(x)).any(1).astype(x.dtype) * (1 if weights is None else weights)
     total = (counts * _log_probs(model, x)).sum()
-    size = jnp.where(counts.sum() > 0, counts.sum(), jnp.nan)
-    return -2 * total + num_parameters(model, covariance) * jnp.log(size)
+    return criterion(total, num_parameters(model, covariance), counts, model)
 
 
 def _log_probs(model: GMM, x: Array) -> Array:

@@ -182,7 +182,7 @@ def fit(
     def run(model: GMM, data: Any, *options: Any) -> Fit[GMM]:
         return run_em(set_up(model, data[0], data[1], constraints), *options)
 
-    model = best_start(key, restarts, start, run, (points, ridge))
+    model = best_start(key, restarts, start, run, (points, ridge), progress)
     result = run(model, (points, ridge), max_iters, tol, progress)
     warn_unless(result.converged | (tol == 0))
     return result

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jaxtyping import Bool, Float
 
-from probjax._numerics.gaussian import outer
-from probjax._numerics.linalg import diagonal, smallest_variance, symmetrize
+from probjax._numerics.gaussian import has_cholesky, outer
+from probjax._numerics.linalg import diagonal, diagonal_matrices, smallest_variance, symmetrize
 from probjax.gmm._model import GMM, Statistics, overall_moments, variances
 
 COVARIANCE_TYPES = ("full", "tied", "diag", "spherical")
@@ -14,6 +15,8 @@ FIELDS = ("weights", "means", "covs")
 
 # A correlation matrix whose smallest eigenvalue is under this many roundings counts as singular.
 _SINGULAR_ROUNDINGS = 100
+# A variance within this factor of its floor owes its size to the floor.
+_AT_FLOOR = 2
 
 
 class Constraints(NamedTuple):
@@ -35,7 +38,7 @@ def with_covariance(model: GMM, covariance: str) -> GMM:
     elif covariance == "diag":
         covs = spreads
     else:
-        covs = model.covs if model.covs.ndim == 3 else _diagonal_matrices(spreads)
+        covs = model.covs if model.covs.ndim == 3 else diagonal_matrices(spreads)
     if covariance == "tied":
         covs = jnp.broadcast_to(
             covs[0] + jnp.tensordot(model.weights, covs - covs[0], 1), covs.shape
@@ -78,24 +81,34 @@ def maximize(
     )
 
 
+def collapsed(model: GMM) -> Bool[Array, "K D"]:
+    """Where a component has shrunk onto one value of a column that has others."""
+    floor, overall = _floor(model)
+    is_varied = overall > _AT_FLOOR * floor.max(0)
+    return (variances(model) <= _AT_FLOOR * floor) & is_varied & (model.weights[:, None] > 0)
+
+
+def _floor(model: GMM) -> tuple[Float[Array, "K D"], Float[Array, " D"]]:
+    """The least variances, and the overall ones.
+
+    Each floor is far below any variance that the data can show: the rounding of the mean, that
+    of the other components' spread, and for columns where all have collapsed, their distances.
+    """
+    spreads, eps = variances(model), float(jnp.finfo(model.covs.dtype).eps)
+    _, overall = overall_moments(model.weights, model.means, spreads)
+    floor = jnp.maximum(jnp.square(eps / 4 * model.means), eps**2 * (model.weights @ spreads))
+    least = jnp.maximum(eps**3 * overall, smallest_variance(spreads.dtype))
+    return jnp.maximum(floor, least), overall
+
+
 def _regularize(model: GMM, seconds: Array, ridge: Array) -> Array:
     """Add the ridge, and lift covariances that are singular to working precision."""
     eps = float(jnp.finfo(seconds.dtype).eps)
-    spreads = variances(model)
-    _, overall = overall_moments(model.weights, model.means, spreads)
-    # Each floor is far below any variance that the data can show: the rounding of the mean, that
-    # of the other components' spread, and for columns where all have collapsed, their distances.
-    floor = jnp.maximum(jnp.square(eps / 4 * model.means), eps**2 * (model.weights @ spreads))
-    floor = jnp.maximum(floor, jnp.maximum(eps**3 * overall, smallest_variance(seconds.dtype)))
+    spreads, (floor, overall) = variances(model), _floor(model)
     lift = ridge * overall + jnp.where(spreads < floor, floor - spreads, 0)
     noise = _SINGULAR_ROUNDINGS * eps * (diagonal(seconds) if seconds.ndim == 3 else seconds)
     if seconds.ndim == 2:
         return spreads + lift + jnp.where(spreads + lift < noise, noise, 0)
-    covs = symmetrize(model.covs) + _diagonal_matrices(lift)
-    noise = _diagonal_matrices(noise)
-    singular = jnp.isnan(jnp.linalg.cholesky(lax.stop_gradient(covs - noise))[:, -1:, -1:])
-    return covs + jnp.where(singular, noise, 0)
-
-
-def _diagonal_matrices(diagonals: Array) -> Array:
-    return diagonals[..., None] * jnp.eye(diagonals.shape[-1], dtype=diagonals.dtype)
+    covs = symmetrize(model.covs) + diagonal_matrices(lift)
+    noise = diagonal_matrices(noise)
+    return covs + jnp.where(has_cholesky(covs - noise)[:, None, None], 0, noise)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
@@ -58,7 +59,8 @@ def with_scorer(
     return lax.cond(
         all_in_batch(complete),
         lambda: run(_complete_scorer(model, units, whiteners), points),
-        lambda: run(_gap_scorer(model, units), max(16, points // dimension)),
+        # Otherwise complete data would fill all that this stores for a derivative with zeros.
+        jax.checkpoint(lambda: run(_gap_scorer(model, units), max(16, points // dimension))),
     )
 
 

@@ -24,6 +24,7 @@ from probjax._core.streams import Batches, Stream
 from probjax._numerics.batched_em import batch_kernel, run_on_batches
 from probjax._numerics.em import ADVICE, MAX_ITERS, TOL, Fit, Setup, best_start, run_em
 from probjax._numerics.packing import pack
+from probjax.gmm._criterion import criterion
 from probjax.gmm._maximization import COVARIANCE_TYPES
 from probjax.hmm import _model, _starts
 from probjax.hmm._baum_welch import (
@@ -242,7 +243,7 @@ def fit(
         return run_em(set_up(model, data[0], observations.shape[1], plan, data[1]), *options)
 
     start = functools.partial(_starts.random_start, points=points, shape=shape)
-    model = best_start(key, restarts, start, run, (windows, ridge))
+    model = best_start(key, restarts, start, run, (windows, ridge), progress)
     result = run(model, (windows, ridge), max_iters, tol, progress)
     warn_unless(result.converged | (tol == 0))
     return result
@@ -269,6 +270,6 @@ def bic(
         raise checks.shape_error("model.transition", model.transition, wanted)
     weights = or_ones(weights, observations, model.initial.dtype)
     total = expect(model, pack(observations, lengths, weights)).log_likelihood
-    size = _starts.as_points(observations, weights).weights.sum()  # pyright: ignore
+    counts = jnp.asarray(_starts.as_points(observations, weights).weights)
     free = num_free(model.initial) + num_free(model.transition) + model.emission.num_parameters()
-    return -2 * total + free * jnp.log(jnp.where(size > 0, size, jnp.nan))
+    return criterion(total, free, counts, model.emission.components())

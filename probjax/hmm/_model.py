@@ -12,7 +12,7 @@ from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, Static, instance_of
 from probjax._core.arrays import as_array, as_data, as_floats, is_small
 from probjax._core.pytree import Model, Pytree
-from probjax._core.sequences import BATCH, as_batch
+from probjax._core.sequences import BATCH, as_batch, paddable
 from probjax._numerics.chain import Chain
 from probjax._numerics.methods import METHOD
 from probjax.hmm._emission import Emission
@@ -121,6 +121,6 @@ BELIEF = Argument(
 )
 SERIES = {"model": MODEL, "observations": OBSERVATIONS, "method": METHOD}
 SEQUENCES = BATCH | {
-    "observations": OBSERVATIONS._replace(check=_check_sequences),
+    "observations": paddable(OBSERVATIONS._replace(check=_check_sequences)),
     "method": METHOD,
 }

@@ -11,7 +11,7 @@ from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments, instance_of
 from probjax._core.arrays import as_data, as_floats
 from probjax._core.pytree import Model, Pytree
-from probjax._core.sequences import BATCH, as_batch, without_padding
+from probjax._core.sequences import BATCH, as_batch, paddable, without_padding
 from probjax._numerics.gaussian import checked_cov
 from probjax._numerics.methods import METHOD
 
@@ -240,7 +240,7 @@ CONTROL = Argument(as_floats, _check_control)
 BELIEF = Argument(_convert_belief, _check_belief)
 SERIES = {"model": MODEL, "observations": OBSERVATIONS, "controls": CONTROLS, "method": METHOD}
 SEQUENCES = BATCH | {
-    "observations": OBSERVATIONS._replace(check=_check_sequences),
+    "observations": paddable(OBSERVATIONS._replace(check=_check_sequences)),
     "controls": CONTROLS._replace(check=_check_batch_controls),
     "method": METHOD,
 }

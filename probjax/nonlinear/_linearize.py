@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from probjax._numerics.linalg import diagonal, matmul, matvec
+from probjax._numerics.roots import root_and_whitener
 from probjax.nonlinear._angles import wrap
 
 # A pivot of the covariance below this many roundings for each variable is too rough to divide by.
@@ -42,7 +43,7 @@ def extended(
 ) -> Affine:
     """The tangent at the mean."""
     matrix, value = jax.jacfwd(lambda state: (function(state),) * 2, has_aux=True)(mean)
-    return exact(value, matrix)
+    return exact(*lax.optimization_barrier((value, matrix)))
 
 
 def unscented(
@@ -57,9 +58,11 @@ def unscented(
     tangent = jnp.where(jnp.isfinite(tangent), tangent, 0)  # At a kink the points do all the work.
     # A squared radius of 3 matches a Gaussian's fourth moments; one below n has a negative weight.
     n, radius = len(mean), math.sqrt(max(len(mean), 3))
-    root, whitener = _cholesky(cov)
+    # With pivoting, a change of order would make the sigma points jump.
+    floors = _THIN_ROUNDINGS * n * jnp.finfo(cov.dtype).eps * diagonal(cov)
+    root, whitener = root_and_whitener(cov, floors, thin=0)
     steps = radius * jnp.vstack([root, -root])
-    values = jax.vmap(function)(mean + steps)
+    values = lax.optimization_barrier(jax.vmap(function)(mean + steps))
     # Only what the tangent misses is wrapped, so a belief in an angle may be wider than a turn.
     bends = wrap(values - value - matmul(steps, tangent.T), angles)
 
@@ -67,33 +70,14 @@ def unscented(
     sizes += matmul(jnp.abs(steps), jnp.abs(tangent).T)
     is_rounding = jnp.abs(bends) < _VALUE_ROUNDINGS * jnp.finfo(mean.dtype).eps * sizes
     # A bend of zero may still have a derivative.
-    bends -= lax.stop_gradient(jnp.where(is_rounding, bends, 0))
+    bends = lax.optimization_barrier(bends - lax.stop_gradient(jnp.where(is_rounding, bends, 0)))
 
     odd, even = (bends[:n] - bends[n:]) / 2, (bends[:n] + bends[n:]) / 2
     shift = even.sum(0) / radius**2
     centre = math.sqrt(max(3 - n, 0)) * shift
     misfit = jnp.vstack([even - shift, centre]) / radius
-    return Affine(value, shift, tangent + matmul(odd.T, whitener) / radius, misfit)
-
-
-def _cholesky(cov: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, "n n"]]:
-    """The upper-triangular root and its inverse transpose, with zero rows for thin pivots.
-
-    It does not pivot, as `psd_root` does: a change of order would make the sigma points jump.
-    """
-    n = len(cov)
-    floors = _THIN_ROUNDINGS * n * jnp.finfo(cov.dtype).eps * diagonal(cov)
-
-    def eliminate(rest: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        chosen, floor = inputs
-        row = jnp.where(chosen[:, None], rest, 0).sum(0)
-        pivot = jnp.where(chosen, row[:n], 0).sum()
-        row *= jnp.where(pivot > floor, lax.rsqrt(jnp.where(pivot > floor, pivot, 1)), 0)
-        return rest - row[:n, None] * row, row
-
-    identity = jnp.eye(n, dtype=bool)
-    _, rows = lax.scan(eliminate, jnp.hstack([cov, identity]), (identity, floors))
-    return jnp.triu(rows[:, :n]), rows[:, n:]
+    matrix = tangent + matmul(odd.T, whitener) / radius
+    return lax.optimization_barrier(Affine(value, shift, matrix, misfit))
 
 
 METHODS = {"extended": extended, "unscented": unscented}

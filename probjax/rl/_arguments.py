@@ -26,9 +26,6 @@ from probjax.rl._simulator import DISCOUNT, ENV, Simulator
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# A run is some 200 small kernels. So they compile in half the time, and run a tenth faster.
-CPU_OPTIONS = {"xla_backend_optimization_level": 2, "xla_cpu_prefer_vector_width": 512}
-
 
 class Optimizer(NamedTuple):
     init: Callable[..., Any]
@@ -97,4 +94,4 @@ def agent(result: type[Training], **own: Argument) -> Callable[[Callable[P, R]],
         "resume": Argument(instance_of(result), check_resume),
         "num_points": count(1),
     }
-    return kernel("", CPU_OPTIONS, **kinds | own)
+    return kernel(**kinds | own)

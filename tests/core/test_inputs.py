@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from probjax import ConvergenceWarning, gmm, lds, mdp
+from probjax import ConvergenceWarning, gmm, lds, mdp, pad
 
 pytestmark = pytest.mark.old_jax
 
@@ -207,3 +207,39 @@ def test_iteration_warns_unless_asked_for_a_number_of_steps(run, capsys):
     assert run(max_iters=700, tol=0, progress=True).num_iters == 700
     jax.effects_barrier()
     assert "100%" in capsys.readouterr().err
+
+
+def test_a_fit_shows_its_starts_and_ends_complete(capsys):
+    fit = gmm.fit(KEY, [0, 1, 9, 10], 2, covariance="diag", restarts=3, progress=True)
+    jax.effects_barrier()
+    starts, final = (bar.split("\r")[-1] for bar in capsys.readouterr().err.strip().split("\n"))
+    assert re.match(r"starts: 100%.* 3/3", starts)
+    assert re.match(rf"EM: 100%.* {fit.num_iters + 1}/{fit.num_iters + 1}", final)
+
+
+def test_pandas_na_is_missing_wherever_it_stands():
+    want = gmm.log_prob(MIXTURE, changed(X, (1, 0), np.nan))
+    rows = [[0, 1], [pd.NA, 4], [3, 3], [1, -1]]
+    for x in rows, pd.DataFrame(rows), pd.DataFrame(rows, dtype="Int64"):
+        np.testing.assert_array_equal(gmm.log_prob(MIXTURE, x), want)
+
+
+def test_labelled_rows_in_another_order_are_refused():
+    table, weights = pd.DataFrame(X, index=[5, 6, 7, 8]), pd.Series([1, 2, 3, 4], [5, 6, 7, 8])
+    with pytest.raises(ValueError, match=r"weights\.loc\[x\.index\]"):
+        gmm.e_step(MIXTURE, table[::-1], weights=weights)
+    unrelated = gmm.e_step(MIXTURE, table, weights=weights.reset_index(drop=True))
+    chex.assert_trees_all_equal(unrelated, gmm.e_step(MIXTURE, table, weights=weights))
+
+
+def test_a_ragged_list_and_a_groupby_are_told_how_to_pad():
+    with pytest.raises(ValueError, match=r"probjax\.pad"):
+        lds.em(SYSTEM, [X, X[:2]])
+    with pytest.raises(TypeError, match="groupby"):
+        pad(pd.DataFrame(X).groupby(0))
+
+
+def test_a_call_of_the_wrong_form_is_refused_as_python_would():
+    for arguments, options in [((MIXTURE,), {}), ((MIXTURE, X, X), {}), ((MIXTURE, X), {"x": X})]:
+        with pytest.raises(TypeError, match="argument"):
+            gmm.log_prob(*arguments, **options)

@@ -9,7 +9,7 @@ from hypothesis import given
 from sklearn.datasets import load_iris
 from sklearn.mixture import GaussianMixture
 
-from probjax import gmm
+from probjax import ConvergenceWarning, gmm
 from tests.models import points_near, random_gmm
 from tests.support import assert_close, seeds, with_gaps
 
@@ -81,3 +81,19 @@ def test_units_origins_and_the_order_of_components_change_nothing(seed):
     x, y = x[:30], y[:30]
     assert_close(gmm.posterior(other.model, y), gmm.posterior(fit.model, x)[:, order], 1e-3)
     assert_close(gmm.impute(other.model, y) / units - shift, gmm.impute(fit.model, x), 1e-3)
+
+
+def test_bic_never_prefers_a_collapse_onto_a_discrete_column():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.normal(size=200), rng.random(200) < 0.4, np.full(200, 7)])
+    start = gmm.GMM([0.5, 0.5], [[0, 0, 7], [0, 1, 7]], np.full((2, 3), 0.1))
+    with pytest.warns(ConvergenceWarning, match="collapsed onto one value of column 1"):
+        assert gmm.bic(gmm.em(start, x).model, x) == np.inf
+    # A constant column is the same for every model, so it rules none out.
+    x[:, 1] += 0.1 * rng.normal(size=200)
+    assert np.isfinite(gmm.bic(gmm.em(start, x).model, x))
+
+
+def test_bic_refuses_weights_that_leave_it_no_penalty():
+    with pytest.raises(ValueError, match="add up to 1, which leaves BIC no penalty"):
+        gmm.bic(gmm.GMM([1], [0], [1]), [-1, 0, 1, 2], weights=np.full(4, 0.25))

@@ -65,3 +65,11 @@ def test_derivatives_match_differences_of_scipy_also_at_zero(float64):
 
     want = differences(lambda t: score(exact, t))
     np.testing.assert_allclose(derivatives(lambda t: score(discretize, t)), want, rtol=1e-5)
+
+
+def test_many_intervals_of_all_sizes_match_scipy():
+    rng = np.random.default_rng(0)
+    drift, cov = rng.normal(size=(4, 4)) - 3 * np.eye(4), random_cov(rng, 4)
+    dts = np.r_[np.zeros(200), 10 ** rng.uniform(-8, 0.3, 500)]
+    for *got, dt in zip(*map(np.asarray, discretize(drift, cov, dts)), dts, strict=True):
+        assert_close(got, van_loan(drift, cov, dt), 1e-5)

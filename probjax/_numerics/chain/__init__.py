@@ -1,7 +1,6 @@
 """Inference on a finite Markov chain, given evidence about each of its states."""
 
 from probjax._numerics.chain.inference import likelihood, run_filter, run_smoother
-from probjax._numerics.chain.last import last_of
 from probjax._numerics.chain.paths import best_path, random_path, random_paths
 from probjax._numerics.chain.problem import Chain, Evidence
 from probjax._numerics.chain.wide import filter_wide, update
@@ -11,7 +10,6 @@ __all__ = [
     "Evidence",
     "best_path",
     "filter_wide",
-    "last_of",
     "likelihood",
     "random_path",
     "random_paths",

@@ -1,5 +1,5 @@
 """Filtering and smoothing a chain: the scaled pass where it is sound, and else the wide one, which
-is also the one that runs in parallel in time."""
+is also the one that runs in parallel in time. Derivatives take the tame pass where they can."""
 
 import functools
 from collections.abc import Callable
@@ -7,13 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from probjax._core.batching import update_if
+from probjax._core.batching import all_in_batch, update_if
 from probjax._core.kernel import full_precision
 from probjax._numerics.chain.batching import run_batchable
 from probjax._numerics.chain.problem import Chain, Posterior
 from probjax._numerics.chain.scaled import filter_scaled, smooth_scaled
+from probjax._numerics.chain.tame import is_tame, may_be_tame, run_tame
 from probjax._numerics.chain.wide import filter_wide, smooth_wide
 from probjax._numerics.methods import derive_by_method, run_by_method
 
@@ -23,7 +24,7 @@ _Attempt = Callable[..., tuple[Posterior, Array]]
 _PER_STEP = {"probs", "log_probs", "terms"}
 
 
-def _either(scaled: _Attempt, wide: _Attempt) -> Pass:
+def _either(scaled: _Attempt, wide: _Attempt, tame: Pass) -> Pass:
     @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
     @full_precision
     def run(chain: Chain, wanted: frozenset[str]) -> Posterior:
@@ -43,16 +44,24 @@ def _either(scaled: _Attempt, wide: _Attempt) -> Pass:
     @run.defjvp
     @full_precision
     def _(wanted: frozenset[str], primals: Any, tangents: Any) -> tuple[Posterior, Posterior]:
-        def plainly(chain: Chain) -> Posterior:
-            return derive_by_method(chain.job, functools.partial(wide, chain, wanted), chain)
+        def in_lanes(chain: Chain, lanes: int) -> tuple[Posterior, Array]:
+            if lanes or not may_be_tame(chain):
+                return wide(chain, wanted, lanes)
+            # Otherwise the other branch would fill all that this one stores with zeros.
+            wild = jax.checkpoint(lambda chain: wide(chain, wanted)[0])
+            flag = all_in_batch(is_tame(chain))
+            return lax.cond(flag, lambda chain: tame(chain, wanted), wild, chain), jnp.array(True)
 
-        return run(*primals, wanted), jax.jvp(plainly, primals, tangents)[1]
+        def plainly(chain: Chain) -> Posterior:
+            return derive_by_method(chain.job, functools.partial(in_lanes, chain), chain)
+
+        return jax.jvp(plainly, primals, tangents)
 
     return run
 
 
-run_filter = _either(filter_scaled, filter_wide)
-run_smoother = _either(smooth_scaled, smooth_wide)
+run_filter = _either(filter_scaled, filter_wide, functools.partial(run_tame, smooth=False))
+run_smoother = _either(smooth_scaled, smooth_wide, functools.partial(run_tame, smooth=True))
 
 
 @jax.custom_jvp

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from probjax._core.arguments import Static
-from probjax._numerics.linalg import fold, larger
+from probjax._numerics.linalg import dot, fold, larger
 from probjax._numerics.methods import AUTO, Job
 from probjax._numerics.scan import entry, split_varying, sum_chunks
 
@@ -98,6 +98,27 @@ class Chain(NamedTuple):
             max(size, number, 16),
             max(_CHUNK_ENTRIES, self.transition.size),
         )
+
+    def sum_of_products(self, a: Float[Array, "T I"], b: Float[Array, "T J"]) -> Array:
+        """a.T @ b, in chunks that keep its digits."""
+
+        def total(chunk: tuple[Array, Array], is_new: Array) -> Array:
+            return dot(jnp.where(is_new[:, None], chunk[0], 0).T, chunk[1])
+
+        return sum_chunks(total, (a, b), _CHUNK_STEPS, _CHUNK_ENTRIES)
+
+    def tallied(self, probs: Float[Array, "T K"]) -> Any:
+        def tally(chunk: tuple[Array, Array], is_new: Array) -> Any:
+            return self.source.tally(chunk[0], chunk[1].T * is_new)
+
+        return sum_chunks(tally, (self.rows, probs), _CHUNK_STEPS, _CHUNK_ENTRIES)
+
+    def evidence(self) -> Evidence:
+        return self.source.evidence(self.rows).only_where(self.timeline()[0] > 0)
+
+    def weighted(self, terms: Float[Array, " T"]) -> Float[Array, " T"]:
+        """Each step's part of the total, from its log density."""
+        return self.timeline()[0] * (terms if self.level is None else terms - self.level)
 
     def timeline(self) -> tuple[Array, Array]:
         """`weights` and `cuts`, with their defaults."""

@@ -15,8 +15,6 @@ from probjax._numerics.scan import scan, sum_chunks
 # Caps the derivative in a zero, which grows exponentially, so that its square is finite too.
 _MAX_LOG_RATIO = 30
 _CHUNK_ENTRIES = 2**16
-# A scatter adds up in order, so a longer chunk would lose digits.
-_TALLY_STEPS = 2**11
 _SLACK_NATS = 0.01
 
 
@@ -43,7 +41,7 @@ def filter_wide(chain: Chain, wanted: frozenset[str], lanes: int = 0) -> tuple[P
     (_, filtered, terms), joined = _messages(chain, _evidence(chain), lanes)
     probs = jnp.where(terms[:, None] == -jnp.inf, jnp.nan, _narrow(filtered))
     log_probs = jnp.log(lax.stop_gradient(filtered.mantissa)) + filtered.exponent
-    terms = _weighted(chain, terms)
+    terms = chain.weighted(terms)
     return Posterior(terms.sum(), probs, log_probs, terms=terms).only(wanted), joined
 
 
@@ -51,20 +49,17 @@ def smooth_wide(chain: Chain, wanted: frozenset[str], lanes: int = 0) -> tuple[P
     evidence, (weights, cuts) = _evidence(chain), chain.timeline()
     (predicted, filtered, terms), joined = _messages(chain, evidence, lanes)
     (futures, laters, _), joined_back = _messages(chain, evidence, lanes, back=True)
-    terms = _weighted(chain, terms)
+    terms = chain.weighted(terms)
     total = terms.sum()
     weights = jnp.where(total == -jnp.inf, jnp.nan, weights)
 
     def slopes(rest: _Wide, own: Array) -> Array:
         return jax.vmap(_slope)(rest, _widen(own)) * weights[:, None]
 
-    def tally(chunk: tuple[Array, Array], is_new: Array) -> Any:
-        return chain.source.tally(chunk[0], chunk[1].T * is_new)
-
     probs = _narrow(jax.vmap(_normalized)(_times(filtered, futures))[0]) * weights[:, None]
     fields = {
         "probs": lambda: probs,
-        "tally": lambda: sum_chunks(tally, (chain.rows, probs), _TALLY_STEPS, _CHUNK_ENTRIES),
+        "tally": lambda: chain.tallied(probs),
         "initial_slope": lambda: (
             jnp.roll(cuts, 1).astype(probs.dtype)
             @ slopes(laters, jnp.broadcast_to(chain.initial, probs.shape))
@@ -80,12 +75,7 @@ def smooth_wide(chain: Chain, wanted: frozenset[str], lanes: int = 0) -> tuple[P
 
 def _evidence(chain: Chain) -> Evidence:
     """[T, K]"""
-    evidence = chain.source.evidence(chain.rows).only_where(chain.timeline()[0] > 0)
-    return jax.tree.map(jnp.transpose, evidence)
-
-
-def _weighted(chain: Chain, terms: Array) -> Array:
-    return chain.timeline()[0] * (terms if chain.level is None else terms - chain.level)
+    return jax.tree.map(jnp.transpose, chain.evidence())
 
 
 def _messages(
