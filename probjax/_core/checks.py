@@ -135,8 +135,8 @@ def require_finite(name: str, array: Array) -> None:
     require(name, "be finite", jnp.isfinite, array, quick=has_finite_sum)
 
 
-def require_non_negative(name: str, array: Array, hint: str = "") -> None:
-    require(name, f"be finite and not negative{hint}", _non_negative, array)
+def require_non_negative(name: str, array: Array, also: str = "") -> None:
+    require(name, f"{also}be finite and not negative", _non_negative, array)
 
 
 def require_fraction(name: str, array: Array) -> None:

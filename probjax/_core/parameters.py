@@ -50,7 +50,8 @@ def _require_aligned(given: Arguments) -> None:
     tables = [name for name, value in given.items() if hasattr(value, "iloc")]
     for name in tables[1:]:
         own, first = given[name].index, given[tables[0]].index
-        if len(own) == len(first) and not own.equals(first) and own.isin(first).all():
+        is_alike = len(own) == len(first) and own.nlevels == first.nlevels
+        if is_alike and not own.equals(first) and own.symmetric_difference(first, sort=False).empty:
             raise ValueError(
                 f"{name} has the row labels of {tables[0]} in another order. Pass "
                 f"{name}.loc[{tables[0]}.index] to pair rows by label, or {name}.to_numpy() to "

@@ -157,6 +157,12 @@ def unless_zero(function: Callable[[Array], Array], x: Array) -> Array:
     return jnp.where(x > 0, function(jnp.where(x > 0, x, 1)), 0)
 
 
+def inverse_root(x: Array) -> Array:
+    """1 / sqrt(x). The derivative of `lax.rsqrt` leaves the range of floats long before x does."""
+    unit = lax.rsqrt(lax.stop_gradient(x))
+    return unit * lax.rsqrt(x * unit * unit)
+
+
 def smallest_variance(dtype: jnp.dtype) -> float:
     """Below this, a sum of squares has lost terms to underflow."""
     info = jnp.finfo(dtype)

@@ -9,7 +9,14 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from probjax._numerics.linalg import correlation, diagonal, dot, smallest_variance, unless_zero
+from probjax._numerics.linalg import (
+    correlation,
+    diagonal,
+    dot,
+    inverse_root,
+    smallest_variance,
+    unless_zero,
+)
 
 # Above this many columns, unrolled elimination makes a loop too large to be one kernel.
 _UNROLLED_COLUMNS = 12
@@ -52,7 +59,7 @@ def root_and_whitener(
         row = jnp.where(chosen[:, None], rest, 0).sum(-2)
         pivot = jnp.where(chosen, row[..., :size], 0).sum(-1, keepdims=True)
         is_wide = pivot > jnp.where(chosen, floors, 0).sum(-1, keepdims=True)
-        row *= jnp.where(is_wide, lax.rsqrt(jnp.where(is_wide, pivot, 1)), thin)
+        row *= jnp.where(is_wide, inverse_root(jnp.where(is_wide, pivot, 1)), thin)
         return rest - row[..., :size, None] * row[..., None, :], row
 
     identity = jnp.eye(size, dtype=bool)

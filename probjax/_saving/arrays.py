@@ -66,7 +66,10 @@ def stored(value: Any, place: str) -> tuple[dict[str, Any], np.ndarray]:
     if data.dtype.name in _EXTENDED:
         return note | {"dtype": data.dtype.name}, data.view(f"u{data.itemsize}")
     if data.dtype.kind not in "biufcmMSU":
-        raise TypeError(f"cannot save {place}: arrays of dtype {data.dtype} are not supported")
+        remedy = "Convert it, by astype(float) or astype(str)"
+        raise TypeError(
+            f"cannot save {place}: arrays of dtype {data.dtype} are not supported. {remedy}"
+        )
     return note, data
 
 

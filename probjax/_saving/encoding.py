@@ -79,7 +79,7 @@ class Encoder:
             return {"kind": "own_function" if callable(value) else "own_object", "name": name}
         raise TypeError(
             f"cannot save {place}: a {cls.__name__} is not an array, a plain Python value or a "
-            "pytree. Convert it first, for instance by np.asarray"
+            "pytree. Convert it first: a table to a dict of NumPy columns, a path or a date to str"
         )
 
 

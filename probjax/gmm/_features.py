@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from probjax._numerics import gaussian
-from probjax._numerics.linalg import diagonal, dot, matvec
+from probjax._numerics.linalg import diagonal, dot, inverse_root, matvec
 from probjax.gmm._model import GMM, variances
 from probjax.gmm._scores import log_determinants
 
@@ -55,7 +55,7 @@ def coefficients(
         affine = jnp.concatenate([-matvec(scaled, offsets)[..., None], scaled], axis=-1)
         form = (affine.mT @ affine)[:, left, right] * np.where(left == right, 1, 2)
     else:
-        precisions = jnp.square(scales * lax.rsqrt(variances(model)))
+        precisions = jnp.square(scales * inverse_root(variances(model)))
         determinants = jnp.log(variances(model) / units**2).sum(1, keepdims=True)
         distances = (precisions * offsets**2).sum(1, keepdims=True)
         form = jnp.hstack([distances, -2 * precisions * offsets, precisions])

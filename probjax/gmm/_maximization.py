@@ -85,7 +85,10 @@ def collapsed(model: GMM) -> Bool[Array, "K D"]:
     """Where a component has shrunk onto one value of a column that has others."""
     floor, overall = _floor(model)
     is_varied = overall > _AT_FLOOR * floor.max(0)
-    return (variances(model) <= _AT_FLOOR * floor) & is_varied & (model.weights[:, None] > 0)
+    # A spherical variance is the mean of its columns' floors. EM gives none that is lower still.
+    ratios = variances(model) / floor
+    is_at_floor = (ratios <= _AT_FLOOR) & (ratios * len(overall) >= 1 / _AT_FLOOR)
+    return is_at_floor & is_varied & (model.weights[:, None] > 0)
 
 
 def _floor(model: GMM) -> tuple[Float[Array, "K D"], Float[Array, " D"]]:

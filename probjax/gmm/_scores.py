@@ -11,7 +11,7 @@ from jaxtyping import Float
 from probjax._core.batching import all_in_batch
 from probjax._core.hardware import CHUNK_ENTRIES
 from probjax._numerics import gaussian
-from probjax._numerics.linalg import diagonal, dot, fold
+from probjax._numerics.linalg import diagonal, dot, fold, inverse_root
 from probjax.gmm._model import GMM, variances
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ def _diagonal_scorer(model: GMM, units: Array) -> Scorer:
 
     def score(x: Array) -> Scores:
         seen, deviations = _seen_deviations(model, x)
-        distances = jnp.square(deviations * lax.rsqrt(spreads)[..., None]).sum(1)
+        distances = jnp.square(deviations * inverse_root(spreads)[..., None]).sum(1)
         determinants = jnp.log(spreads / units**2) @ seen.astype(x.dtype)
         log_densities = gaussian.log_density(distances, determinants, seen.sum(0, dtype=x.dtype))
         return Scores(log_densities, deviations, jnp.where(seen, 0, spreads[..., None]))

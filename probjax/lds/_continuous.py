@@ -43,7 +43,7 @@ def _check_diffusion(name: str, cov: Array, arguments: Arguments) -> Array:
 def _check_intervals(name: str, dt: Array, _: Arguments) -> Array:
     if dt.ndim > 1:
         raise checks.shape_error(name, dt, "[T], or be a scalar")
-    checks.require_non_negative(name, dt, " (the times to the next steps: np.diff(times))")
+    checks.require_non_negative(name, dt, "hold the times to the next steps, np.diff(times), and ")
     return dt
 
 

@@ -19,7 +19,10 @@ from probjax.rl._curve import Training
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_NUM_PERIODS = 100
+_NUM_PERIODS, _FEWEST_EPISODES = 100, 10
+_QUANTITIES = {"returns": "return per episode", "rewards": "reward per step", None: ""}
+# A smaller gain in log-likelihood means nothing, so it should look flat.
+_LEAST_NATS = 1.0
 
 
 def history(
@@ -57,6 +60,10 @@ def history(
     draw_runs(ax, np.arange(start, length), runs[:, start:], band, level, color=color, label=label)
     name_axes(ax, "iteration", "log-likelihood")
     whole_ticks(ax.xaxis)
+    if 0 < ax.dataLim.height < _LEAST_NATS:
+        ax.update_datalim([(start, ax.dataLim.ymax - _LEAST_NATS)])
+        ax.autoscale_view()
+    ax.ticklabel_format(axis="y", useOffset=False)
     return ax
 
 
@@ -77,8 +84,8 @@ def curve(
     Args:
         result: what an agent of `rl` or `bayes` returns, a vmapped result or a list of results,
             or values [P] or [runs, P].
-        of: "returns", per episode, or "rewards", per step. The default is the first for `rl`;
-            `bayes` has only the second.
+        of: "returns", per episode, or "rewards", per step. The default is the first, unless no
+            episode ended or `ax` shows the second. `bayes` has only the second.
         steps: [P], the horizontal axis; by default the result's own steps, or 1, 2, ...
         num_points: average over periods, down to this many points. The default is 100 for the
             rewards of `bayes`, and otherwise 2,000.
@@ -90,30 +97,43 @@ def curve(
     level = _inputs.checked_level(level)
     if of not in (None, "returns", "rewards"):
         raise ValueError(f"of must be 'returns' or 'rewards', but is {of!r}")
-    own_steps, most_points = None, NUM_BINS
+    own_steps, most_points, ends = None, NUM_BINS, None
+    shown = "" if ax is None else axes_or_new(ax).get_ylabel()
     if results := _results(result, Training):
-        of = of or "returns"
+        has_returns = any(np.max(each.episodes) > 0 for each in results)
+        of = of or ("returns" if has_returns and shown != _QUANTITIES["rewards"] else "rewards")
         runs, own_steps = _pooled(results, of), _pooled(results, "steps")
     elif results := _results(result, Run):
         if of == "returns":
             raise ValueError("of must be 'rewards' for an agent of bayes, which has no returns")
         of, runs, most_points = "rewards", _pooled(results, "rewards"), _NUM_PERIODS
+        ends = _pooled(results, "is_last").all(0)
     else:
         runs = _runs("result", result, "what an agent of rl or bayes returns, or an array")
     x = _steps(steps, own_steps, runs.shape[1])
     num_points = most_points if num_points is None else num_points
     if not isinstance(num_points, int | np.integer) or num_points < 1:
         raise ValueError(f"num_points must be a whole number, at least 1, but is {num_points}")
-    edges = bin_edges(len(x), num_points)
+    if of and shown in set(_QUANTITIES.values()) - {"", _QUANTITIES[of]}:
+        raise ValueError(f"ax shows the {shown}, not {of}: draw each curve with of='rewards'")
+    edges = _periods(len(x), num_points, ends)
 
     ax = axes_or_new(ax)
     # As in an agent's own curve, a period's mean stands at its end.
     x, runs = x[edges[1:] - 1], bin_means(runs.T, edges).T
     draw_runs(ax, x, runs, band, level, color=color, label=label)
-    quantity = {"returns": "return per episode", "rewards": "reward per step", None: ""}[of]
-    name_axes(ax, "steps" if results else "", quantity)
+    name_axes(ax, "steps" if results else "", _QUANTITIES[of])
     short_ticks(ax)
     return ax
+
+
+def _periods(length: int, number: int, is_end: np.ndarray | None) -> np.ndarray:
+    """Their edges. Where all runs end their episodes together, a period holds whole episodes, or
+    the curve would swing with its place in them."""
+    if is_end is None or is_end.sum() < _FEWEST_EPISODES:
+        return bin_edges(length, number)
+    ends = np.union1d([0, length], np.flatnonzero(is_end) + 1)
+    return ends[bin_edges(len(ends) - 1, number)]
 
 
 def _results(value: Any, kind: type[Pytree]) -> list[Any]:

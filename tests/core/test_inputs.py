@@ -228,8 +228,9 @@ def test_labelled_rows_in_another_order_are_refused():
     table, weights = pd.DataFrame(X, index=[5, 6, 7, 8]), pd.Series([1, 2, 3, 4], [5, 6, 7, 8])
     with pytest.raises(ValueError, match=r"weights\.loc\[x\.index\]"):
         gmm.e_step(MIXTURE, table[::-1], weights=weights)
-    unrelated = gmm.e_step(MIXTURE, table, weights=weights.reset_index(drop=True))
-    chex.assert_trees_all_equal(unrelated, gmm.e_step(MIXTURE, table, weights=weights))
+    for index in [0, 1, 2, 3], [5, 6, 5, 6], pd.MultiIndex.from_product([[5, 6], [0, 1]]):
+        unrelated = gmm.e_step(MIXTURE, table, weights=weights.set_axis(index))
+        chex.assert_trees_all_equal(unrelated, gmm.e_step(MIXTURE, table, weights=weights))
 
 
 def test_a_ragged_list_and_a_groupby_are_told_how_to_pad():

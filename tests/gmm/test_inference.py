@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -76,3 +77,15 @@ def test_samples_have_the_models_moments(covariance):
     for k in (0, 2):
         assert_close(x[labels == k].mean(0), model.means[k], 0.03)
         assert_close(np.cov(x[labels == k].T), reference.full_covs(as_numpy(model))[k], 0.03)
+
+
+@pytest.mark.parametrize("covs", [[[[2, 1], [1, 3]]], [[2, 3]]], ids=["full", "diag"])
+def test_a_derivative_in_a_covariance_is_the_same_in_any_unit(covs):
+    x, matrix = np.array([1.0, -4]), covs[0] if np.ndim(covs) == 3 else np.diag(covs[0])
+
+    def score(log_scale, unit):
+        model = gmm.GMM([1], [[0, 0]], jnp.array(covs) * unit**2 * jnp.exp(log_scale))
+        return gmm.log_prob(model, x[None] * unit)[0]
+
+    slopes = jax.vmap(jax.grad(score), (None, 0))(0.0, np.array([1e-14, 1, 1e14]))
+    np.testing.assert_allclose(slopes, x @ np.linalg.solve(matrix, x) / 2 - 1, rtol=1e-5)

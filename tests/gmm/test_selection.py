@@ -92,6 +92,7 @@ def test_bic_never_prefers_a_collapse_onto_a_discrete_column():
     # A constant column is the same for every model, so it rules none out.
     x[:, 1] += 0.1 * rng.normal(size=200)
     assert np.isfinite(gmm.bic(gmm.em(start, x).model, x))
+    assert np.isfinite(gmm.bic(gmm.GMM([0.5, 0.5], [0, 0], [1e-8, 1e8]), [1e-4, 1e4]))
 
 
 def test_bic_refuses_weights_that_leave_it_no_penalty():

@@ -42,7 +42,7 @@ def test_actions_cuts_weights_and_zeros_give_the_same_derivatives_as_the_wide_pa
     rng = np.random.default_rng(1)
     moves = rng.dirichlet(np.ones(9), (9, 3)) * (rng.random((9, 3, 9)) > 0.2)
     sensors = rng.dirichlet(np.ones(4), 9)
-    world = World(np.eye(9)[0], moves / moves.sum(-1, keepdims=True), sensors)
+    world = World(np.r_[0, np.full(8, 1 / 8)], moves / moves.sum(-1, keepdims=True), sensors)
     history, steps = (rng.integers(-1, 4, 300), rng.integers(3, size=300)), np.arange(300)
     weights = jnp.select([steps < 100, steps < 280], [1.0, 2.5], 0.0)
     cuts = jnp.asarray(np.isin(steps, [0, 99, 279]) | (steps > 279))
@@ -80,3 +80,15 @@ def test_a_state_that_falls_far_behind_keeps_its_derivative_beside_a_tame_member
     got = jax.jit(jax.vmap(jax.grad(last_share, 1), (0, None)))(leaks, 2.0)
     want = [differences(lambda t, leak=leak: exact(leak, 2 + t), 1e-6)[0] for leak in leaks]
     np.testing.assert_allclose(got, want, rtol=5e-3)
+
+
+def test_an_outlier_leaves_no_rounding_in_derivatives():
+    def share(spread, outlier, length):
+        y = jnp.sin(jnp.arange(64.0)).at[30].set(outlier).at[63].set(jnp.nan)[:length]
+        emission = hmm.Gaussian([0, 1], jnp.full(2, jnp.exp(spread)))
+        model = hmm.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emission)
+        return hmm.smooth(model, y).probs[25:35, 1].sum()
+
+    # The same observations, in a chain that is too short for the tame pass.
+    want = derivatives(lambda t: share(t, 100.0, 63))
+    np.testing.assert_allclose(derivatives(lambda t: share(t, 9999.0, 64)), want, rtol=1e-3)

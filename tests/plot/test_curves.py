@@ -14,7 +14,7 @@ STEPS = np.array([10, 20, 30, 45])
 
 
 def training(returns, steps=STEPS):
-    return Training(returns, 2 * returns, None, np.broadcast_to(steps, returns.shape), None)
+    return Training(returns, 2 * returns, STEPS, np.broadcast_to(steps, returns.shape), None)
 
 
 def fit(history, num_iters):
@@ -67,10 +67,29 @@ def test_a_failed_run_does_not_move_the_steps(ax):
 
 def test_the_rewards_of_each_step_are_averaged_over_periods(ax):
     rewards = np.arange(1000.0)
-    plot.curve(Run(rewards, None, None, None), ax=ax)
+    plot.curve(Run(rewards, rewards < 0, None, None), ax=ax)
     expected = [np.arange(10, 1001, 10), rewards.reshape(100, 10).mean(1)]
     assert_allclose(ax.lines[0].get_data(), expected)
     assert ax.get_ylabel() == "reward per step"
+
+
+def test_periods_hold_whole_episodes(ax):
+    is_last = np.arange(1, 1001) % 20 == 0
+    plot.curve(Run(20.0 * is_last, is_last, None, None), ax=ax)
+    assert_allclose(ax.lines[0].get_data(), [np.arange(20, 1001, 20), np.ones(50)])
+
+
+def test_without_an_ending_rewards_are_drawn_and_an_overlay_keeps_to_them(ax):
+    plot.curve(training(RUNS).replace(episodes=0 * STEPS), ax=ax)
+    plot.curve(training(RUNS), ax=ax)
+    assert_allclose([line.get_ydata() for line in ax.lines], [2 * RUNS.mean(0)] * 2)
+    with pytest.raises(ValueError, match="ax shows the reward per step"):
+        plot.curve(training(RUNS), of="returns", ax=ax)
+
+
+def test_a_gain_of_mere_rounding_looks_flat(ax):
+    plot.history([-3000.0007, -3000], ax=ax)
+    assert np.ptp(ax.get_ylim()) >= 1
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,8 @@ def _forward(chain: Chain) -> tuple[_Walk, Array | int]:
     """The walk, and the logarithm of what was divided out of each step's likelihoods."""
     (logs, factors), shifts = chain.evidence(), 0
     if logs is not None:
-        shifts = lax.optimization_barrier(fold(larger, lax.stop_gradient(logs)))
+        # An outlier's vast derivative goes out with the shift.
+        shifts = lax.optimization_barrier(fold(larger, logs))
         is_possible = logs != -jnp.inf
         factors = jnp.where(is_possible, jnp.exp(jnp.where(is_possible, logs - shifts, 0)), 0)
     table, restarts = chain.transition.mT, jnp.roll(chain.timeline()[1], 1)
