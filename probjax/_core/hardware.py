@@ -91,17 +91,22 @@ GPU = Tuning(
     least_lanes=64,
 )
 
-# Level 2 compiles an agent in half the time. This schedule hands fewer small kernels to other
-# threads. XLA refuses an option that it has dropped, so a newer one keeps its defaults.
-CPU_OPTIONS = (
-    {
-        "xla_backend_optimization_level": 2,
-        "xla_cpu_prefer_vector_width": 512,
-        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    }
-    if jax.__version_info__ < (0, 13)
-    else None
-)
+# This schedule hands fewer small kernels to other threads. Level 2 halves an agent's compiling.
+_WIDE = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+_USUAL = _WIDE | {"xla_backend_optimization_level": 2}
+# Wide vectors slow a sparse backup's gathers, and level 2 the draws for particles.
+_UNUSUAL = {"mdp": None, "particle": _WIDE}
+
+
+def cpu_options(module: str) -> dict[str, Any] | None:
+    """The compiler's options for the kernels of a module."""
+    if jax.__version_info__ >= (0, 13):
+        return None  # XLA refuses an option that it has dropped.
+    return _UNUSUAL.get(module.removeprefix("probjax.").partition(".")[0], _USUAL)
+
 
 # JAX keys its caches on this, so a function traced under one tuning is not reused under another.
 _assumed = jax.make_user_context()
