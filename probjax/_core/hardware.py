@@ -91,21 +91,23 @@ GPU = Tuning(
     least_lanes=64,
 )
 
-# This schedule hands fewer small kernels to other threads. Level 2 halves an agent's compiling.
-_WIDE = {
+# This schedule hands fewer small kernels to other threads.
+_QUICK_TO_RUN = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
-_USUAL = _WIDE | {"xla_backend_optimization_level": 2}
-# Wide vectors slow a sparse backup's gathers, and level 2 the draws for particles.
-_UNUSUAL = {"mdp": None, "particle": _WIDE}
+_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 2}
 
 
-def cpu_options(module: str) -> dict[str, Any] | None:
-    """The compiler's options for the kernels of a module."""
-    if jax.__version_info__ >= (0, 13):
-        return None  # XLA refuses an option that it has dropped.
-    return _UNUSUAL.get(module.removeprefix("probjax.").partition(".")[0], _USUAL)
+def cpu_options(module: str, draws: bool) -> dict[str, Any] | None:
+    """The compiler's options for a kernel of `module`, which may take a key and make `draws`."""
+    package = module.removeprefix("probjax.").partition(".")[0]
+    # XLA refuses an option that it has dropped. Wide vectors slow a sparse backup's gathers.
+    if jax.__version_info__ >= (0, 13) or package == "mdp":
+        return None
+    # Level 2 slows `jax.random`, which the agents do not use in their loops.
+    needs_level_3 = draws and package not in ("rl", "bayes")
+    return _QUICK_TO_RUN if needs_level_3 else _QUICK_TO_RUN | _QUICK_TO_COMPILE
 
 
 # JAX keys its caches on this, so a function traced under one tuning is not reused under another.

@@ -127,8 +127,8 @@ def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]],
                 return placement.run(checked, values, row_axis)
 
         # Under a transformation JAX allows no options.
-        usual = jax.jit(compiled)
-        on_cpu = jax.jit(compiled, compiler_options=hardware.cpu_options(body.__module__))
+        options = hardware.cpu_options(body.__module__, "key" in table)
+        usual, on_cpu = jax.jit(compiled), jax.jit(compiled, compiler_options=options)
 
         @functools.wraps(body)
         def public(*args: P.args, **kwargs: P.kwargs) -> R:
