@@ -103,7 +103,7 @@ def cpu_options(module: str, draws: bool) -> dict[str, Any] | None:
     """The compiler's options for a kernel of `module`, which may take a key and make `draws`."""
     package = module.removeprefix("probjax.").partition(".")[0]
     # XLA refuses an option that it has dropped. Wide vectors slow a sparse backup's gathers.
-    if jax.__version_info__ >= (0, 13) or package == "mdp":
+    if jax.__version_info__ >= (0, 13) or package in ("mdp", "pomdp"):
         return None
     # Level 2 slows `jax.random`, which the agents do not use in their loops.
     needs_level_3 = draws and package not in ("rl", "bayes")
