@@ -91,23 +91,20 @@ GPU = Tuning(
     least_lanes=64,
 )
 
-# This schedule hands fewer small kernels to other threads.
-_QUICK_TO_RUN = {
+# This schedule hands fewer small kernels to other threads. Level 2 halves an agent's compiling.
+_CPU_OPTIONS = {
+    "xla_backend_optimization_level": 2,
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
-_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 2}
 
 
-def cpu_options(module: str, draws: bool) -> dict[str, Any] | None:
-    """The compiler's options for a kernel of `module`, which may take a key and make `draws`."""
-    package = module.removeprefix("probjax.").partition(".")[0]
+def cpu_options(module: str) -> dict[str, Any] | None:
+    """The compiler's options for a kernel of `module`."""
     # XLA refuses an option that it has dropped. Wide vectors slow a sparse backup's gathers.
-    if jax.__version_info__ >= (0, 13) or package in ("mdp", "pomdp"):
+    if jax.__version_info__ >= (0, 13) or module.startswith(("probjax.mdp", "probjax.pomdp")):
         return None
-    # Level 2 slows `jax.random`, which the agents do not use in their loops.
-    needs_level_3 = draws and package not in ("rl", "bayes")
-    return _QUICK_TO_RUN if needs_level_3 else _QUICK_TO_RUN | _QUICK_TO_COMPILE
+    return _CPU_OPTIONS
 
 
 # JAX keys its caches on this, so a function traced under one tuning is not reused under another.

@@ -75,12 +75,17 @@ def raise_unless(valid: Array, message: str, *numbers: Array | int) -> None:
     _refusals.get().append(_Report(valid, Static(message), lax.stop_gradient(numbers)))
 
 
-def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def kernel(
+    advice: str = "", may_diverge: bool = False, /, **kinds: Argument
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Convert, check and compile: `kinds` says how for each argument not in `STANDARD`.
 
     The value checks are compiled with the body, where they cost little and also cover traced
     values. Only a failure, or a call under a transformation, repeats them to raise an error.
     `advice` completes the warning that `warn_unless` asks for.
+
+    On a CPU a plain call gets compiler options, which change its rounding. A kernel with a key may
+    magnify that, so it goes without, unless its run `may_diverge` from the one under `jit`.
     """
 
     def decorate(body: Callable[P, R]) -> Callable[P, R]:
@@ -126,8 +131,9 @@ def kernel(advice: str = "", /, **kinds: Argument) -> Callable[[Callable[P, R]],
                     return checked(values)
                 return placement.run(checked, values, row_axis)
 
+        takes_options = may_diverge or "key" not in table
+        options = hardware.cpu_options(body.__module__) if takes_options else None
         # Under a transformation JAX allows no options.
-        options = hardware.cpu_options(body.__module__, "key" in table)
         usual, on_cpu = jax.jit(compiled), jax.jit(compiled, compiler_options=options)
 
         @functools.wraps(body)

@@ -35,6 +35,8 @@ def _check_experience(name: str, belief: Belief, arguments: Arguments) -> Belief
 
 
 @kernel(
+    "",
+    True,
     env=ENV,
     num_steps=STEPS,
     max_reward=Argument(as_floats, _check_max_reward),

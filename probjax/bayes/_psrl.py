@@ -45,6 +45,8 @@ def _check_discount(name: str, discount: Array, arguments: Arguments) -> Array:
 
 
 @kernel(
+    "",
+    True,
     env=ENV,
     num_steps=STEPS,
     episode_length=count(1),

@@ -94,4 +94,4 @@ def agent(result: type[Training], **own: Argument) -> Callable[[Callable[P, R]],
         "resume": Argument(instance_of(result), check_resume),
         "num_points": count(1),
     }
-    return kernel(**kinds | own)
+    return kernel("", True, **kinds | own)
