@@ -1,0 +1,1 @@
+"""A regular package, so that scripts find it before the `tests` that pgx installs."""
