@@ -64,9 +64,8 @@ def safe_log(probs: Array) -> Array:
 
 def last_belief(world: World, observations: Array, actions: Array) -> Float[Array, " S"]:
     """The probabilities of the state that was observed last."""
-    return infer(run_filter, as_chain(world, observations, actions), observations, "probs").probs[
-        -1
-    ]
+    chain = as_chain(world, observations, actions)
+    return infer(run_filter, chain, observations, "probs").probs[-1]
 
 
 def last_move(world: World, observations: Array, actions: Array) -> Float[Array, "S S"]:

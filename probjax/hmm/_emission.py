@@ -86,10 +86,6 @@ class Emission(Model):
             )
         return steps
 
-    def components(self) -> Any:
-        """The Gaussians of all states as one `GMM`, if the emission is made of them."""
-        return None
-
     def source(self) -> Any:
         """What scores and tallies rows for the chain."""
         return self

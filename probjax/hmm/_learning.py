@@ -35,6 +35,7 @@ from probjax.hmm._baum_welch import (
     plan_for,
     set_up,
 )
+from probjax.hmm._continuous import Gaussian, Mixture
 from probjax.hmm._emission import num_free
 from probjax.hmm._model import HMM
 
@@ -272,4 +273,6 @@ def bic(
     total = expect(model, pack(observations, lengths, weights)).log_likelihood
     counts = jnp.asarray(_starts.as_points(observations, weights).weights)
     free = num_free(model.initial) + num_free(model.transition) + model.emission.num_parameters()
-    return criterion(total, free, counts, model.emission.components())
+    emission = model.emission
+    gaussians = emission.components() if isinstance(emission, Gaussian | Mixture) else None
+    return criterion(total, free, counts, gaussians)

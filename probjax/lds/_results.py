@@ -39,9 +39,8 @@ def requested(
         # A product over a long series would add up its terms in order, and lose digits.
         return (weights[:, :, None, None] * matrices[:, None]).sum(0)
 
-    return {k: fields[k] for k in request.each}, {
-        k: total(fields[k]) for k in sorted(request.summed)
-    }
+    summed = {k: total(fields[k]) for k in sorted(request.summed)}
+    return {k: fields[k] for k in request.each}, summed
 
 
 def weighted_sums(

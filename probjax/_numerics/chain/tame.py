@@ -76,7 +76,7 @@ def run_tame(chain: Chain, wanted: frozenset[str], *, smooth: bool) -> Posterior
     laters = _messages(back, True)
     futures = back.arrivals(laters, True)
     shares = (weights / _totals(predicted * futures, likelihoods))[:, None]
-    probs = predicted * futures * likelihoods * shares
+    probs, starts = predicted * futures * likelihoods * shares, forward.restarts[:, None]
 
     def transition_slope() -> Array:
         leaving = filtered * (weights * ~cuts / _totals(filtered, futures))[:, None]
@@ -86,9 +86,7 @@ def run_tame(chain: Chain, wanted: frozenset[str], *, smooth: bool) -> Posterior
     fields = {
         "probs": lambda: probs,
         "tally": lambda: chain.tallied(probs),
-        "initial_slope": lambda: (forward.restarts[:, None] * likelihoods * futures * shares).sum(
-            0
-        ),
+        "initial_slope": lambda: (starts * likelihoods * futures * shares).sum(0),
         "transition_slope": transition_slope,
         "factor_slopes": lambda: predicted * futures * shares,
         "terms": lambda: terms,
@@ -153,14 +151,14 @@ def _(back: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     def backward(pulled: Array, inputs: Any) -> tuple[Array, Array]:
         own, gains, message, push = inputs
         slope = pulled + push
-        return reverse.moved(own, (slope - (message * slope).sum()) * gains), slope
+        return transposed.moved(own, (slope - (message * slope).sum()) * gains), slope
 
     def solver(step: Any, reverse: bool) -> Any:
         inputs, zeros = (walk.choices, gains, messages), jnp.zeros_like(walk.start)
         return lambda _, pushes: scan(step, zeros, (*inputs, pushes), reverse=reverse)
 
     # As a linear system, the recursion is transposed with nothing stored for it.
-    reverse = walk._replace(table=walk.table.mT)
+    transposed = walk._replace(table=walk.table.mT)
     return messages, lax.custom_linear_solve(
         lambda changes: changes - centred(walk.carried(changes, back) * gains),
         centred(pushes * inverses),

@@ -68,9 +68,8 @@ def smooth_wide(chain: Chain, wanted: frozenset[str], lanes: int = 0) -> tuple[P
         "factor_slopes": lambda: slopes(_times(predicted, futures), jnp.asarray(evidence.factors)),
         "terms": lambda: terms,
     }
-    return Posterior(
-        total, **{name: fields[name]() for name in sorted(wanted)}
-    ), joined & joined_back
+    found = {name: fields[name]() for name in sorted(wanted)}
+    return Posterior(total, **found), joined & joined_back
 
 
 def _evidence(chain: Chain) -> Evidence:
