@@ -9,6 +9,7 @@ from probjax._numerics.em import Algorithm, Setup
 from probjax._numerics.extrapolation import keeps_spread
 from probjax._numerics.linalg import diagonal, unless_zero
 from probjax._numerics.packing import Window, typical_log_density
+from probjax.lds._coordinates import standardized
 from probjax.lds._expectation import Statistics, expect
 from probjax.lds._maximization import maximize
 from probjax.lds._model import LDS, over_steps
@@ -20,6 +21,7 @@ _Iterate = tuple[dict[str, Array], Array]
 class _Problem(NamedTuple):
     given: LDS
     control_squares: Array
+    has_vague_start: Array | None = None
 
 
 def set_up(
@@ -32,6 +34,11 @@ def set_up(
     start = {name: getattr(model, name) for name in sorted(learn)}, model.initial_mean
     algorithm = Algorithm(_expect, _maximize, _scales, _repair, assemble=_assemble, join=_join)
     return Setup(algorithm, model, start, (windows, level), problem, size, level * size)
+
+
+def with_vague_start(setup: Setup, is_wanted: Array) -> Setup:
+    """`initial_cov` follows the covariance of the states over time. All else must be learned."""
+    return setup._replace(problem=setup.problem._replace(has_vague_start=is_wanted))
 
 
 def _assemble(given: LDS, iterate: _Iterate) -> LDS:
@@ -58,6 +65,8 @@ def _maximize(iterate: _Iterate, stats: Statistics, problem: _Problem) -> _Itera
     if regression := stats.sensors or stats.moves:
         sums = lax.stop_gradient(regression.inputs[0])
         centre += sums[1 : 1 + len(centre)] * unless_zero(jnp.reciprocal, sums[0])
+        if problem.has_vague_start is not None:
+            return standardized(fields, centre, regression.inputs, problem.has_vague_start)
     return fields, centre
 
 

@@ -16,7 +16,7 @@ from probjax._numerics.em import ADVICE, MAX_ITERS, TOL, Fit, Setup, run_em
 from probjax._numerics.packing import Window, pack, unpacked
 from probjax.lds import _model
 from probjax.lds._expectation import Statistics, expect
-from probjax.lds._iteration import set_up
+from probjax.lds._iteration import set_up, with_vague_start
 from probjax.lds._maximization import FIELDS, learnable, maximize
 from probjax.lds._model import LDS, over_steps, varying_fields
 from probjax.lds._starts import subspace_start
@@ -103,9 +103,7 @@ def em(
     [[4.0]]
     """
     options = {"lengths": lengths, "weights": weights, "learn": learn, "method": method}
-    result = run_em(_set_up(model, observations, controls, **options), max_iters, tol, progress)
-    warn_unless(result.converged | (tol == 0))
-    return result
+    return _run(_set_up(model, observations, controls, **options), max_iters, tol, progress)
 
 
 def em_batches(
@@ -153,8 +151,9 @@ def fit(
 ) -> Fit[LDS]:
     """Learn a model from nothing: run `em` from a subspace estimate.
 
-    The model has both offsets, and a `control` if there are controls. One sequence says
-    nothing about `initial_cov`, so that is learned only from a batch. The options are as in `em`.
+    The model has both offsets, and a `control` if there are controls. It takes more than
+    `state_dim` sequences to learn `initial_cov`: with fewer, that is the covariance of the states
+    over time. The options are as in `em`.
 
     >>> import jax
     >>> wave = jnp.sin(jnp.arange(200)) + 0.1 * jax.random.normal(jax.random.key(0), (200,))
@@ -162,15 +161,19 @@ def fit(
     >>> print(f"{jnp.arccos(transition.trace() / 2):.2f} radians a step")
     1.00 radians a step
     """
-    data = lax.stop_gradient((observations, or_ones(weights, observations, observations.dtype)))
-    model = subspace_start(key, *data, state_dim)
+    weights = or_ones(weights, observations, observations.dtype)
+    model = subspace_start(key, *lax.stop_gradient((observations, weights)), state_dim)
     if controls is not None:
         model = model.replace(control=jnp.zeros((state_dim, controls.shape[2]), controls.dtype))
-    learn = learnable(model, None)[1] - ({"initial_cov"} if len(observations) == 1 else set())
-    options = {"max_iters": max_iters, "tol": tol, "progress": progress, "method": method}
-    return em.__wrapped__(  # pyright: ignore
-        model, observations, controls, lengths=lengths, weights=weights, learn=learn, **options
-    )
+    setup = _set_up(model, observations, controls, lengths=lengths, weights=weights, method=method)
+    starts = ((weights > 0) & ~jnp.isnan(observations).all((1, 2))).sum()
+    return _run(with_vague_start(setup, starts <= state_dim), max_iters, tol, progress)
+
+
+def _run(setup: Setup, max_iters: int, tol: float | Array, progress: bool) -> Fit[LDS]:
+    result = run_em(setup, max_iters, tol, progress)
+    warn_unless(result.converged | (tol == 0))
+    return result
 
 
 def _set_up(

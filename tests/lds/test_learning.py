@@ -93,6 +93,43 @@ def test_fit_does_at_least_as_well_as_the_truth_on_a_ragged_batch_with_controls(
     assert want < result.log_likelihood < want + 30
 
 
+def noisy_waves(seed, count, length):
+    rng = np.random.default_rng(seed)
+    phases = rng.uniform(0, 2 * np.pi, (count, 1))
+    return (np.sin(np.arange(length) + phases) + 0.1 * rng.normal(size=(count, length)))[..., None]
+
+
+@pytest.mark.parametrize("weights", [[1, 0, 0], [1, 1, 0]])
+def test_a_fit_to_too_few_sequences_converges_and_suits_a_new_one(weights):
+    for seed in range(8):
+        waves = noisy_waves(seed, 3, 200)
+        result = lds.fit(jax.random.key(0), waves, 2, weights=weights)
+        assert result.converged
+        assert np.diff(result.history).min() > -1e-3
+        # Knowing the wave exactly would give 177, with a standard deviation of 10.
+        assert kalman_filter(as_numpy(result.model), waves[2])[2] > 120
+
+
+def test_a_fit_to_one_sequence_with_controls_has_standardised_states():
+    rng = np.random.default_rng(0)
+    true, u = random_lds(rng, 2, 3, 1), rng.normal(size=(300, 1))
+    y = np.array(lds.sample(jax.random.key(0), true, 300, u)[1], float)
+    result = lds.fit(jax.random.key(0), y, 2, controls=u)
+    want = kalman_filter(as_numpy(true), y, u)[2]
+    assert want < result.log_likelihood < want + 30
+    states = lds.smooth(result.model, y, u)
+    assert np.abs(np.mean(states.means, 0)).max() < 0.02
+    assert_close(np.cov(states.means.T, bias=True) + states.covs.mean(0), np.eye(2), 0.02)
+
+
+def test_plain_iterations_on_a_short_trend_stay_finite_and_level():
+    for seed in (4, 5, 6, 18):
+        rng = np.random.default_rng(seed)
+        y = np.cumsum(0.3 + 0.2 * rng.normal(size=50)) + rng.normal(size=50)
+        history = lds.fit(jax.random.key(0), y, 2, tol=0).history
+        assert history[-1] > history.max() - 0.1
+
+
 def test_a_constant_repeated_or_noiseless_column_does_not_stop_the_fit():
     walk = np.array(lds.sample(jax.random.key(0), lds.LDS(0, 1, 0.9, 1, 1, 1), 500)[1][:, 0])
     for other in (0 * walk, 0 * walk + 5, 2 * walk, np.sin(np.arange(500))):
