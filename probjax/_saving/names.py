@@ -17,10 +17,10 @@ from probjax.envs._gymnax import Gymnax
 from probjax.envs._lds import Linear
 from probjax.envs._pomdp import Believed, Hidden, Tracked
 from probjax.problems._range_bearing import _range_and_bearing
+from probjax.rl._blueprints import _call
 from probjax.rl._choosing import Choices
 from probjax.rl._dqn import Replay
 from probjax.rl._learner import Learner
-from probjax.rl._networks import _call
 from probjax.rl._scales import Moments as RlMoments
 from probjax.rl._table_loop import TableState
 from probjax.rl._traces import Traces

@@ -12,7 +12,7 @@ from probjax._core import checks
 from probjax._core.arguments import Argument, Arguments
 from probjax._core.arrays import as_floats
 from probjax._core.batching import select, skip_unless
-from probjax._core.kernel import kernel
+from probjax._core.kernel import kernel, raise_unless
 from probjax._numerics.doubling import Transition, doubled
 from probjax._numerics.fixed_point import known_value
 from probjax._numerics.gaussian import checked_cov
@@ -76,6 +76,8 @@ def discretize(
     longest = lax.stop_gradient(jnp.nanmax(shorts, initial=0))
     unit = jnp.where(longest > 0, longest, jnp.exp(jnp.minimum(log_limit, 0)))
     terms = _taylor_terms(drift * unit, diffusion_cov * unit)
+    message = "dt holds an interval of {:.3g}, over which the results overflow"
+    raise_unless(jnp.isfinite(terms).all(), message, jnp.max(steps, initial=0))
     size = max(_CHUNK_ENTRIES // drift.size, 16)
     pairs = map_chunks(lambda rows: _over(terms, *rows), (shorts / unit, counts), size)
     transitions, covs = jnp.unstack(pairs.reshape(*jnp.shape(dt), *terms.shape[1:]), axis=-3)

@@ -17,10 +17,10 @@ from probjax._core.arguments import (
 from probjax._core.arrays import default_float
 from probjax._core.kernel import kernel
 from probjax._numerics.closures import opened
+from probjax.rl._blueprints import NETWORK
 from probjax.rl._curve import STEPS, Training
 from probjax.rl._learner import Learner, Role
 from probjax.rl._mlp import MLP
-from probjax.rl._networks import NETWORK
 from probjax.rl._simulator import DISCOUNT, ENV, Simulator
 
 P = ParamSpec("P")

@@ -9,8 +9,9 @@ from jaxtyping import PRNGKeyArray
 
 from probjax._core.pytree import Pytree
 from probjax._numerics.words import as_key, seed_of, words_at
+from probjax.rl._blueprints import Blueprint
 from probjax.rl._mlp import flattened
-from probjax.rl._networks import Blueprint, ValueFunction
+from probjax.rl._networks import ValueFunction
 from probjax.rl._policies import ContinuousPolicy, DiscretePolicy, Policy
 from probjax.rl._simulator import Simulator
 from probjax.rl._walking import Walker, start_many

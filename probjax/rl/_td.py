@@ -14,11 +14,12 @@ from probjax._numerics.closures import opening
 from probjax._numerics.words import seed_of
 from probjax.envs import Env
 from probjax.rl._arguments import agent, check_resume, opened_optimizer
+from probjax.rl._blueprints import NETWORK, Blueprint
 from probjax.rl._curve import Schedule, Training
 from probjax.rl._given_policy import POLICY, actor_of, opened_policy
 from probjax.rl._learner import Learner
 from probjax.rl._mlp import MLP
-from probjax.rl._networks import NETWORK, Blueprint, ValueFunction
+from probjax.rl._networks import ValueFunction
 from probjax.rl._simulator import Simulator
 from probjax.rl._table_loop import RATE, TableRun, TableState
 from probjax.rl._traces import learn_values

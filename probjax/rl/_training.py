@@ -12,9 +12,10 @@ from jaxtyping import PRNGKeyArray
 from probjax._core.kernel import raise_unless, warn_unless
 from probjax._numerics.words import seed_of, words_at
 from probjax.mdp._dynamics import take
+from probjax.rl._blueprints import Blueprint
 from probjax.rl._curve import Schedule, Tally
 from probjax.rl._learner import Learner, Role
-from probjax.rl._networks import Blueprint, ValueFunction, is_finite
+from probjax.rl._networks import ValueFunction, is_finite
 from probjax.rl._returns import returns_along
 from probjax.rl._scales import followed, limited
 from probjax.rl._simulator import UNSOUND, Simulator

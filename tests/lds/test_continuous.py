@@ -73,3 +73,8 @@ def test_many_intervals_of_all_sizes_match_scipy():
     dts = np.r_[np.zeros(200), 10 ** rng.uniform(-8, 0.3, 500)]
     for *got, dt in zip(*map(np.asarray, discretize(drift, cov, dts)), dts, strict=True):
         assert_close(got, van_loan(drift, cov, dt), 1e-5)
+
+
+def test_a_timestamp_among_the_intervals_is_named_if_it_overflows_them_all():
+    with pytest.raises(ValueError, match=r"interval of 1\.7e\+09"):
+        discretize(np.eye(3, k=1), np.diag([0, 0, 1]), [1.7e9, 1, 2])

@@ -99,14 +99,6 @@ class Chain(NamedTuple):
             max(_CHUNK_ENTRIES, self.transition.size),
         )
 
-    def sum_of_products(self, a: Float[Array, "T I"], b: Float[Array, "T J"]) -> Array:
-        """a.T @ b, in chunks that keep its digits."""
-
-        def total(chunk: tuple[Array, Array], is_new: Array) -> Array:
-            return dot(jnp.where(is_new[:, None], chunk[0], 0).T, chunk[1])
-
-        return sum_chunks(total, (a, b), _CHUNK_STEPS, _CHUNK_ENTRIES)
-
     def tallied(self, probs: Float[Array, "T K"]) -> Any:
         def tally(chunk: tuple[Array, Array], is_new: Array) -> Any:
             return self.source.tally(chunk[0], chunk[1].T * is_new)
@@ -149,3 +141,12 @@ class Posterior(NamedTuple):
 
     def only(self, wanted: frozenset[str]) -> "Posterior":
         return Posterior(self.log_likelihood, **{name: getattr(self, name) for name in wanted})
+
+
+def sum_of_products(a: Float[Array, "T I"], b: Float[Array, "T J"]) -> Array:
+    """a.T @ b, in chunks that keep its digits."""
+
+    def total(chunk: tuple[Array, Array], is_new: Array) -> Array:
+        return dot(jnp.where(is_new[:, None], chunk[0], 0).T, chunk[1])
+
+    return sum_chunks(total, (a, b), _CHUNK_STEPS, _CHUNK_ENTRIES)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from probjax._core.kernel import full_precision
-from probjax._numerics.chain.problem import Chain, Posterior
+from probjax._numerics.chain.problem import Chain, Posterior, sum_of_products
 from probjax._numerics.linalg import dot, fold, larger, matvec, sum_last
 from probjax._numerics.scan import entry, scan
 
@@ -80,7 +80,7 @@ def run_tame(chain: Chain, wanted: frozenset[str], *, smooth: bool) -> Posterior
 
     def transition_slope() -> Array:
         leaving = filtered * (weights * ~cuts / _totals(filtered, futures))[:, None]
-        pairs = chain.sum_of_products(back.by_choice(leaving), jnp.roll(laters, -1, 0))
+        pairs = sum_of_products(back.by_choice(leaving), jnp.roll(laters, -1, 0))
         return pairs.reshape(chain.transition.shape)
 
     fields = {
