@@ -17,6 +17,7 @@ from jax.core import eval_context
 
 from probjax._core.arrays import is_missing, is_traced
 from probjax._core.meshes import eagerly, is_spread, to_host
+from probjax._core.reductions import everywhere
 
 # Probabilities typed with a few digits are renormalised; anything further off is a mistake.
 SUM_TOLERANCE = 1e-4
@@ -54,10 +55,14 @@ def require(
     verdicts = _verdicts.get()
     if verdicts is not None:
         arrays = lax.stop_gradient(arrays)
+
+        def all_hold() -> Array:
+            return everywhere(holds(*arrays))
+
         if quick is None or np.size(arrays[0]) <= _FEW:
-            verdicts.append(jnp.all(holds(*arrays)))
+            verdicts.append(all_hold())
         else:
-            verdicts.append(lax.cond(quick(*arrays), lambda: True, lambda: jnp.all(holds(*arrays))))
+            verdicts.append(lax.cond(quick(*arrays), lambda: True, all_hold))
     elif not is_traced(arrays):
         with eval_context():
             found = jax.jit(holds)(*arrays)
@@ -144,15 +149,7 @@ def require_fraction(name: str, array: Array) -> None:
 
 
 def require_indices(name: str, indices: Array, start: int, stop: int) -> None:
-    require(
-        name,
-        f"hold indices from {start} to {stop - 1}",
-        _in_range,
-        indices,
-        start,
-        stop,
-        quick=_extremes_in_range,
-    )
+    require(name, f"hold indices from {start} to {stop - 1}", _in_range, indices, start, stop)
 
 
 def normalized(name: str, probs: Array) -> Array:
@@ -171,10 +168,6 @@ def _is_distribution(probs: Array) -> Array:
 
 def has_finite_sum(array: Array) -> Array:
     return jnp.isfinite(array.sum())
-
-
-def _extremes_in_range(indices: Array, start: int, stop: int) -> Array:
-    return (indices.min() >= start) & (indices.max() < stop)
 
 
 def _has_a_value(rows: Array) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from probjax._core.batching import select, update_if
+from probjax._core.reductions import largest
 
 Linear = Callable[[Array], Array]
 
@@ -21,10 +22,6 @@ class Sum(NamedTuple):
     total: Array
     converged: Array
     num_terms: Array
-
-
-def largest(x: Array) -> Array:
-    return jnp.abs(x).max()
 
 
 def total_size(x: Array) -> Array:

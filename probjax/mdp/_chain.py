@@ -11,10 +11,10 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from probjax._core.batching import update_if
+from probjax._core.reductions import largest
 from probjax._core.sharding import replicated
 from probjax._numerics.series import (
     Linear,
-    largest,
     sum_in_rounds,
     sum_series,
     total_size,

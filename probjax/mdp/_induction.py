@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._core.batching import skip_unless
+from probjax._core.reductions import everywhere
 from probjax._numerics.compensated import two_sum
 from probjax._numerics.fixed_point import known_value
 from probjax._numerics.scan import split_varying
@@ -189,5 +190,5 @@ def _moved(total: _Total, backed_up: Array, discount: Array | int) -> tuple[_Tot
     shift = jnp.clip(-(level + error), backed_up.min(), backed_up.max())
     differences = backed_up - shift
     noise = 8 * unit_roundoff(shift) * jnp.abs(shift)
-    changed = ~(jnp.abs(differences - total.differences) <= noise).all()
+    changed = ~everywhere(jnp.abs(differences - total.differences) <= noise)
     return _Total(differences, *two_sum(level, error + shift)), changed

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from probjax._core.batching import skip_unless, update_if
+from probjax._core.reductions import extremes
 from probjax._numerics.series import SLOW
 from probjax.mdp._bellman import Problem
 from probjax.mdp._chain import MAX_SWEEPS, Chain, solve_differences, sweeps_per_factorization
@@ -136,7 +137,8 @@ def _back_up(
         choice = task.problem, task.endings, q_values, floor, last.policy, margin, starting
         best, policy = update_if(task.episodic, lambda: improve(*choice), (best, policy))
     rises = best - guess
-    gain = jnp.where(task.levelled, rises.max() / 2 + rises.min() / 2, 0)
+    least, most = extremes(rises)
+    gain = jnp.where(task.levelled, most / 2 + least / 2, 0)
     level = jnp.where(task.levelled, problem.discount * gain / (1 - problem.discount), 0)
     values = stage.base + (best + level)
 

@@ -12,7 +12,8 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from probjax._core.batching import update_if
-from probjax._numerics.series import Linear, largest, sum_in_rounds, total_size, transposed
+from probjax._core.reductions import largest
+from probjax._numerics.series import Linear, sum_in_rounds, total_size, transposed
 from probjax.mdp._chain import MAX_SWEEPS, sweeps_per_factorization
 from probjax.mdp._dynamics import Dynamics, take
 from probjax.mdp._graph import find_recurrent, find_roots

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int
 
 from probjax._core.batching import select
 from probjax._core.progress import ProgressBar
+from probjax._core.reductions import largest
 from probjax.mdp._bellman import Problem
 from probjax.mdp._chain import MAX_WORK
 from probjax.mdp._dynamics import pick
@@ -110,7 +111,7 @@ def relative_tolerance(values: Array) -> float:
 
 
 def default_tolerance(task: Task, values: Array, policy: Array, slack: int = 1) -> Array:
-    problem, size = task.problem, jnp.abs(values).max()
+    problem, size = task.problem, largest(values)
     # Values that vanish by cancellation are judged on the scale of what rounds in each step.
     if task.reward_errors is not None:
         size = jnp.maximum(size, pick(task.reward_errors, policy).max())
@@ -132,7 +133,7 @@ def judge(
     task: Task, stage: Stage, last: Verdict, parts: Parts, policy: Array, num_iters: Array
 ) -> Verdict:
     """Bound the error of a backup, and decide whether to stop."""
-    spread, guess, future, best, level, size, error = (jnp.abs(x).max() for x in parts)
+    spread, guess, future, best, level, size, error = map(largest, parts)
     problem, tol, u = task.problem, task.settings.tol, unit_roundoff(size)
     discount, noise = problem.discount, u * (guess + best)
     # The sums over successors and the rows' own sums, then the few operations around them.
