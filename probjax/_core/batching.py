@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from probjax._core.sharding import likely_layout, outside_vmap
-
-T = TypeVar("T")
 
 
 @jax.custom_batching.custom_vmap
@@ -49,24 +47,24 @@ def _(axis_size: int, in_batched: Any, number: Array, flag: Array) -> tuple[Arra
     return _times_members(number * axis_size, flag.any()), False
 
 
-def select(flag: Array, chosen: T, otherwise: T) -> T:
+def select[T](flag: Array, chosen: T, otherwise: T) -> T:
     """`jnp.where` on pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
 
 
-def update_if(flag: Array, update: Callable[[], T], otherwise: T) -> T:
+def update_if[T](flag: Array, update: Callable[[], T], otherwise: T) -> T:
     """`update()` if `flag`. Under `vmap` the work is skipped when no member needs it."""
     return lax.cond(
         any_in_batch(flag), lambda: select(flag, update(), otherwise), lambda: otherwise
     )
 
 
-def skip_unless(flag: Array, compute: Callable[[], T], shortcut: T) -> T:
+def skip_unless[T](flag: Array, compute: Callable[[], T], shortcut: T) -> T:
     """Like `update_if`, if `compute()` is right for every member: no selection is needed."""
     return lax.cond(any_in_batch(flag), compute, lambda: shortcut)
 
 
-def on_own_members(batched: Callable[..., T], is_mapped: Any, arguments: tuple) -> T:
+def on_own_members[T](batched: Callable[..., T], is_mapped: Any, arguments: tuple) -> T:
     """`batched(*arguments)`, where each device of a mesh gets its own members of the batch.
 
     A loop over the whole batch would make every device do all of it. This is for batching rules,
@@ -100,7 +98,7 @@ def on_own_members(batched: Callable[..., T], is_mapped: Any, arguments: tuple) 
     return nestable(*leaves)
 
 
-def map_members(function: Callable[..., T], axes: Any, arguments: tuple) -> T:
+def map_members[T](function: Callable[..., T], axes: Any, arguments: tuple) -> T:
     """`jax.vmap(function, axes)(*arguments)`, for a function made of small sequential steps.
 
     A CPU compiles such a loop into one kernel only for a single member, so it takes them in turn.
@@ -115,7 +113,7 @@ def map_members(function: Callable[..., T], axes: Any, arguments: tuple) -> T:
     return on_own_members(batched, is_mapped, arguments)
 
 
-def member_by_member(function: Callable[..., T]) -> Callable[..., T]:
+def member_by_member[T](function: Callable[..., T]) -> Callable[..., T]:
     """`function`, whose members `vmap` takes in turn on a CPU. It must not be differentiated."""
     function = jax.jit(function)
     in_turn: Any = jax.custom_batching.custom_vmap(function)
@@ -129,7 +127,7 @@ def member_by_member(function: Callable[..., T]) -> Callable[..., T]:
     return lambda *arguments: lax.platform_dependent(*arguments, cpu=in_turn, default=function)
 
 
-def _in_turn(function: Callable[..., T], is_mapped: list[bool], *arguments: Any) -> T:
+def _in_turn[T](function: Callable[..., T], is_mapped: list[bool], *arguments: Any) -> T:
     leaves, structure = jax.tree.flatten(arguments)
     own, shared = _parted(leaves, is_mapped)
     return lax.map(lambda own: function(*structure.unflatten(_merged(own, shared))), own)

@@ -3,15 +3,12 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
-
-T = TypeVar("T")
-
 
 # The entries in the largest array of a chunk of rows: enough to occupy a CPU's cores, few enough
 # for its cache. Chunks are the same everywhere, so that sums are as accurate; a GPU takes many.
@@ -125,7 +122,7 @@ def possible_tunings() -> tuple[Tuning, ...]:
     return (CPU, GPU) if _assumed.value is None else (_assumed.value,)
 
 
-def tuned(choose: Callable[[Tuning], Any], run: Callable[[Any], T]) -> T:
+def tuned[T](choose: Callable[[Tuning], Any], run: Callable[[Any], T]) -> T:
     """`run(choose(tuning))` for the platform that the program is compiled for.
 
     The results must have the same shapes. Both are traced only if the choices differ.
@@ -144,7 +141,7 @@ def tuned(choose: Callable[[Tuning], Any], run: Callable[[Any], T]) -> T:
     return lax.platform_dependent(cpu=branch(CPU), default=branch(GPU))
 
 
-def tuned_lazily(run: Callable[..., T], like: T, *arguments: Any) -> T:
+def tuned_lazily[T](run: Callable[..., T], like: T, *arguments: Any) -> T:
     """`run(tuning, *arguments)`, traced only once the platform is known, and only for that one.
 
     It must give results shaped `like` these, close over nothing traced, and not be vmapped.
@@ -171,7 +168,7 @@ def _run_now(*leaves: Any, run: Any, types: Any) -> Any:
 
 
 def _lazy_jvp(primals: Any, tangents: Any, **options: Any) -> Any:
-    """jax 0.10 comes here when it forgets a derivative rule inside a loop."""
+    """jax 0.11 comes here when it forgets a derivative rule inside a loop."""
     tangents = tuple(map(ad.instantiate_zeros, tangents))
     return jax.jvp(functools.partial(_run_now, **options), tuple(primals), tangents)
 

@@ -4,7 +4,7 @@ import contextvars
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,9 @@ from jax.core import Tracer
 from probjax._core import checks, hardware
 from probjax._core.arguments import Argument, Static
 from probjax._core.arrays import under_transformation
-from probjax._core.meshes import Placement, inspect_off_mesh, pinned
+from probjax._core.meshes import Placement, inspect_off_mesh
 from probjax._core.parameters import Parameters
 from probjax._core.spoil import spoil_unless
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _FINE, _UNCONVERGED, _INVALID = range(3)
 # Devices can share the points, sequences or states of the first of these that a kernel has.
@@ -43,7 +40,7 @@ class ConvergenceWarning(RuntimeWarning):
     """An iteration stopped before it met its tolerance, or an estimate cannot be trusted."""
 
 
-def full_precision(function: Callable[P, R]) -> Callable[P, R]:
+def full_precision[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Keep matrix products out of TF32. Derivative rules need it too: they are traced later."""
 
     @functools.wraps(function)
@@ -75,7 +72,7 @@ def raise_unless(valid: Array, message: str, *numbers: Array | int) -> None:
     _refusals.get().append(_Report(valid, Static(message), lax.stop_gradient(numbers)))
 
 
-def kernel(
+def kernel[**P, R](
     advice: str = "", may_diverge: bool = False, /, **kinds: Argument
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Convert, check and compile: `kinds` says how for each argument not in `STANDARD`.
@@ -143,8 +140,7 @@ def kernel(
             tuning = hardware.certain_tuning() if is_plain else None
             run = on_cpu if tuning is hardware.CPU else usual
             placement = Placement.of(values, [values[place] for place in places])
-            inputs = values if is_plain or placement is None else pinned(values)
-            result, status, causes, refusals = run(inputs, placement, Static(tuning))
+            result, status, causes, refusals = run(values, placement, Static(tuning))
             status = None if isinstance(status, Tracer) else np.asarray(status).item()
             if status is None or status == _INVALID:
                 if placement is None:

@@ -7,7 +7,7 @@ Every loop and gather would have to agree with both, so a kernel sheds them on t
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -29,7 +29,6 @@ from jax.sharding import (
 from probjax._core import sharding
 from probjax._core.sharding import Layout
 
-T = TypeVar("T")
 # From the rank of a result, its axis that has an entry for each row of the data, if any.
 RowAxis = Callable[[int], int | None]
 
@@ -52,7 +51,7 @@ class Placement(NamedTuple):
     stays_automatic: bool
 
     @classmethod
-    def of(cls, arguments: Any, data: Any) -> "Placement | None":
+    def of(cls, arguments: Any, data: Any) -> Placement | None:
         """None if there is no mesh, which must be quick to find out."""
         leaves, in_force = jax.tree.leaves(arguments), get_abstract_mesh()
         meshes = [_mesh_of(x) for x in leaves if is_spread(x)] if in_force.empty else [in_force]
@@ -133,7 +132,7 @@ def _varying(array: Any) -> frozenset[str]:
     return jax.typeof(array).manual_axis_type.varying
 
 
-def _unmarked(arrays: T, varying: frozenset[str]) -> T:
+def _unmarked[T](arrays: T, varying: frozenset[str]) -> T:
     def unmark(array: Any) -> Any:
         # The transpose of this cast adds up the devices' derivatives in an array that they share.
         if missing := tuple(varying - _varying(array)):
@@ -143,7 +142,7 @@ def _unmarked(arrays: T, varying: frozenset[str]) -> T:
     return jax.tree.map(unmark, arrays) if varying else arrays
 
 
-def _marked(arrays: T, varying: frozenset[str]) -> T:
+def _marked[T](arrays: T, varying: frozenset[str]) -> T:
     mark = functools.partial(_relabelled, mesh=get_abstract_mesh(), varying=varying)
     return jax.tree.map(mark, arrays) if varying else arrays
 
@@ -191,16 +190,6 @@ def without_explicit_mesh() -> Any:
 def is_spread(array: Any) -> bool:
     """Whether it lies on a mesh, and so should not be brought to the host."""
     return _mesh_of(array) is not _NO_MESH
-
-
-def pinned(arguments: T) -> T:
-    """Name the devices of constants. Otherwise jax 0.10 may compile their `jit` for just one."""
-
-    def pin(leaf: Any) -> Any:
-        is_constant = is_spread(leaf) and not isinstance(leaf, Tracer)
-        return jax.device_put(leaf, leaf.sharding) if is_constant else leaf
-
-    return jax.tree.map(pin, arguments)
 
 
 def on_automatic_axes(array: Any) -> Any:

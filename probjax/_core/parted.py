@@ -27,7 +27,7 @@ class Parted(Pytree):
     structure: Any = dataclasses.field(metadata=STATIC)
 
     @classmethod
-    def of(cls, tree: Any, is_number: Callable[[Any], bool] = _is_number) -> "Parted":
+    def of(cls, tree: Any, is_number: Callable[[Any], bool] = _is_number) -> Parted:
         leaves, structure = jax.tree.flatten(tree)
         others = tuple(None if is_number(leaf) else leaf for leaf in leaves)
         return cls(list(filter(is_number, leaves)), others, structure)

@@ -5,15 +5,13 @@ import contextvars
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax._src import core as jax_core
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
-
-T = TypeVar("T")
 
 
 @jax.tree_util.register_static
@@ -30,7 +28,7 @@ class Layout(NamedTuple):
     def num_shards(self) -> int:
         return 1 if self.mesh is None else math.prod(self.mesh.shape[axis] for axis in self.axes)
 
-    def dividing(self, length: int) -> "Layout":
+    def dividing(self, length: int) -> Layout:
         """This layout with as many of its axes as split `length` rows evenly."""
         kept = self._replace(axes=())
         for axis in self.axes:
@@ -38,7 +36,7 @@ class Layout(NamedTuple):
             kept = wider if length > 0 and length % wider.num_shards == 0 else kept
         return kept if kept.num_shards > 1 else Layout()
 
-    def map(self, function: Callable[..., T], rows: Any, *shared: Any) -> T:
+    def map[T](self, function: Callable[..., T], rows: Any, *shared: Any) -> T:
         """`function(rows, *shared)` on each device's rows, with the results joined end to end."""
         if not self.axes:
             return function(rows, *shared)
@@ -48,7 +46,7 @@ class Layout(NamedTuple):
             function, mesh=self.mesh, in_specs=specs, out_specs=split, check_vma=False
         )(rows, *shared)
 
-    def sum(self, function: Callable[..., T], rows: Any, *shared: Any) -> T:
+    def sum[T](self, function: Callable[..., T], rows: Any, *shared: Any) -> T:
         """Like `map`, with the results added up."""
         if not self.axes:
             return function(rows, *shared)

@@ -1,6 +1,6 @@
 """Making the result of bad traced input impossible to mistake for an answer."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +8,11 @@ from jax import Array, lax
 
 from probjax._core.batching import any_in_batch
 
-R = TypeVar("R")
-
 # Up to this many entries, a product costs less than the loop that avoids it.
 _FEW = 256
 
 
-def spoil_unless(valid: Array, result: R) -> R:
+def spoil_unless[R](valid: Array, result: R) -> R:
     """`result`, or if not `valid` the same with NaN for floats, -1 for integers and False."""
     leaves, structure = jax.tree.flatten(result)
     floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]

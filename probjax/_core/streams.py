@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from probjax._core.arrays import as_array, as_indices
 from probjax._core.meshes import is_spread
 
-T = TypeVar("T")
 Batch = dict[str, Any]
 Batches = Iterable[Any] | Callable[[], Iterable[Any]]
 
@@ -43,7 +42,7 @@ class Stream:
         self._shapes: list[tuple[int, ...]] = []
         self._columns: list[Any] | None = None
 
-    def map(self, function: Callable[..., T]) -> Iterator[T]:
+    def map[T](self, function: Callable[..., T]) -> Iterator[T]:
         """`function(**batch)` for each batch that has data and weight. Errors say which it was."""
         for index, given in enumerate(self._one_pass()):
             try:
@@ -82,7 +81,7 @@ class Stream:
                 raise ValueError(f"the columns are {columns}, but were {self._columns} before")
         return {name: as_array(name, x) for name, x in batch.items()}
 
-    def _call(self, function: Callable[..., T], batch: Batch) -> T:
+    def _call[T](self, function: Callable[..., T], batch: Batch) -> T:
         shape = batch[self._fields[0]].shape
         if shape not in self._shapes and len(self._shapes) < _EXACT_SHAPES:
             self._shapes.append(shape)
@@ -90,7 +89,7 @@ class Stream:
             return function(**batch)
         try:
             return function(**self._padded(batch))
-        except (ValueError, IndexError):
+        except ValueError, IndexError:
             # The message must speak of the batch as it was given.
             return function(**batch)
 

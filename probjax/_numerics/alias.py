@@ -23,12 +23,12 @@ class AliasTable(Pytree):
     slots: Int[Array, "... B 3"]
 
     @classmethod
-    def of(cls, probs: Float[Array, "... B"]) -> "AliasTable":
+    def of(cls, probs: Float[Array, "... B"]) -> AliasTable:
         """Labelled from 0 to B - 1. What has probability 0 is never drawn."""
         rows = jax.vmap(_shared_out)(probs.reshape(-1, probs.shape[-1]))
         return cls(rows.reshape(*probs.shape, 3))
 
-    def relabelled(self, labels: Int[Array, "... B"]) -> "AliasTable":
+    def relabelled(self, labels: Int[Array, "... B"]) -> AliasTable:
         labels = jnp.broadcast_to(labels, self.shape)
         aliases = jnp.take_along_axis(labels, self.slots[..., 2], -1)
         return AliasTable(jnp.stack([self.slots[..., 0], labels, aliases], -1))

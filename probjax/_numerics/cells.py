@@ -1,6 +1,6 @@
 """Single entries of large tables, inside a loop that XLA's CPU back end is to make one kernel."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +8,8 @@ from jax import Array, lax
 
 from probjax._numerics.scan import entry, with_entry
 
-T = TypeVar("T")
 
-
-def load(table: T, place: Array | int) -> T:
+def load[T](table: T, place: Array | int) -> T:
     """An entry of each array, taken as flat. An unsigned index is clamped on one side only."""
     return entry(jax.tree.map(jnp.ravel, table), jnp.asarray(place).astype(jnp.uint32))
 

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 from jax import Array
@@ -21,11 +21,8 @@ from probjax._core.kernel import full_precision
 from probjax._core.meshes import without_explicit_mesh
 from probjax._numerics.program import Program, trace
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-def opening(
+def opening[**P, R](
     replacements: Callable[[Arguments], Arguments], *, always: bool = False
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Under a transformation, hand a kernel `replacements(arguments)` in place of its own.

@@ -20,7 +20,7 @@ class Transition(NamedTuple):
     def matrix(self) -> Float[Array, "... n n"]:
         return diagonal_matrices(self.persists) + self.rest
 
-    def transposed(self) -> "Transition":
+    def transposed(self) -> Transition:
         return Transition(self.persists, self.rest.T)
 
 

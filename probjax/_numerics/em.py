@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from probjax._core.progress import ProgressBar
 from probjax._core.pytree import Pytree
 from probjax._numerics import extrapolation
 from probjax._numerics.fixed_point import fixed_point, known_value, solve_contraction
-
-M = TypeVar("M")
 
 # The derivative's series shrinks at EM's own rate, but is summed to full precision.
 _MAX_DERIVATIVE_TERMS = 20_000
@@ -32,7 +30,7 @@ MAX_ITERS, TOL = 1000, 1e-6
 ADVICE = "raise max_iters or tol, or start elsewhere if the log-likelihood is not finite"
 
 
-class Fit(Pytree, Generic[M]):
+class Fit[M](Pytree):
     """The result of EM.
 
     Attributes:
@@ -133,7 +131,7 @@ def run_em(setup: Setup, max_iters: int, tol: Array | float, progress: bool = Fa
     return setup.finished(fit.replace(model=model, log_likelihood=total))
 
 
-def best_start(
+def best_start[M](
     key: PRNGKeyArray,
     restarts: int,
     start: Callable[[PRNGKeyArray], M],
@@ -156,7 +154,7 @@ def best_start(
     return jax.tree.map(lambda leaf: leaf[jnp.nanargmax(totals)], models)
 
 
-def _fixed_steps(
+def _fixed_steps[M](
     algorithm: Algorithm, model: M, data: Any, num_steps: int, bar: ProgressBar | None
 ) -> Fit[M]:
     def iterate(models: tuple[M, M], _: None) -> tuple[tuple[M, M], Array]:
@@ -231,7 +229,7 @@ def _iterate(setup: Setup, tol: Array, max_iters: int, bar: ProgressBar | None) 
     return lax.while_loop(lambda state: ~state.finished, iterate, state).fit
 
 
-def _solve_tangent(
+def _solve_tangent[M](
     algorithm: Algorithm, jacobian: Callable[[M], M], pushed: M, model: M, data: Any
 ) -> M:
     scales, unravel = ravel_pytree(lax.stop_gradient(algorithm.scales(model, data[1])))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,9 @@ from jax import Array, lax
 from probjax._core.kernel import full_precision
 from probjax._numerics.series import Linear, sum_series
 
-T = TypeVar("T")
-
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def fixed_point(
+def fixed_point[T](
     step: Callable[[T, Any], T],
     solve: Callable[[Callable[[T], T], T, T, Any], T],
     solution: T,
@@ -44,7 +42,7 @@ def _(step: Any, solve: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def known_value(function: Callable[[Any], T], value: T, params: Any) -> T:
+def known_value[T](function: Callable[[Any], T], value: T, params: Any) -> T:
     """`value`, which is at hand already, differentiated as `function(params)`."""
     return value
 

@@ -102,7 +102,7 @@ def fold(combine: Callable[[Any, Any], Any], terms: Any) -> Any:
     terms = [terms[i] for i in range(len(terms))]
     while len(terms) > 1:
         odd = terms[len(terms) // 2 * 2 :]
-        terms = [*map(combine, terms[::2], terms[1::2]), *odd]
+        terms = [*map(combine, terms[::2], terms[1::2], strict=False), *odd]
     return terms[0]
 
 

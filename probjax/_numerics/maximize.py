@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,6 @@ from probjax._numerics.curvature import Survey
 from probjax._numerics.fixed_point import fixed_point, known_value
 from probjax._numerics.program import Program, trace
 
-P = TypeVar("P")
-
 # A round ends after 2 n more iterations than this, as its scaling has then grown old.
 _ROUND_ITERS = 10
 _MAX_IDLE_ROUNDS = 5
@@ -35,7 +33,7 @@ _MARGIN = 8
 _PROBE_LENGTHS = (1, -1, 1 / 32, -1 / 32)
 
 
-class Maximum(Pytree, Generic[P]):
+class Maximum[P](Pytree):
     """The result of `maximize`.
 
     Attributes:
@@ -55,7 +53,7 @@ class Maximum(Pytree, Generic[P]):
 
 
 @full_precision
-def maximize(
+def maximize[P](
     log_likelihood: Callable[[P], Any],
     params: P,
     *,

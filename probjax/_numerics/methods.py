@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from probjax._core.arguments import Static, one_of
 from probjax._core.batching import all_in_batch, batch_size
 from probjax._core.hardware import Tuning, possible_tunings, tuned, tuned_lazily
 from probjax._core.kernel import full_precision
-
-T = TypeVar("T")
 
 METHOD = one_of("auto", "sequential", "parallel")
 AUTO = Static("auto")
@@ -47,7 +45,7 @@ class Job(NamedTuple):
         return not any(map(self.lanes, possible_tunings()))
 
 
-def run_by_method(
+def run_by_method[T](
     job: Job,
     parallel: Callable[..., tuple[T, Array]],
     sequential: Callable[..., T],
@@ -94,7 +92,7 @@ def run_by_method(
     return general(leaves)
 
 
-def derive_by_method(
+def derive_by_method[T](
     job: Job,
     run: Callable[[int], tuple[T, Array]],
     inputs: Any,
@@ -126,7 +124,7 @@ def _declined(shapes: Any) -> tuple[Any, Array]:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), jnp.array(False)
 
 
-def _if_sound(result: T, is_sound: Array, sequential: Callable[[], T]) -> T:
+def _if_sound[T](result: T, is_sound: Array, sequential: Callable[[], T]) -> T:
     """The sequential pass stands outside the choice of platform, so that it is traced once. Where
     it is the path, the compiler sees a constant, and drops the rest."""
     return lax.cond(all_in_batch(is_sound), lambda: result, sequential)

@@ -1,7 +1,7 @@
 """Sequences laid end to end in windows, so that a ragged batch costs about its real length."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from probjax._numerics.gaussian import column_moments
 from probjax._numerics.linalg import smallest_variance
 from probjax._numerics.methods import AUTO
 from probjax._numerics.scan import sum_terms
-
-T = TypeVar("T")
 
 # A window is long enough to hide the fixed cost of a pass. Where most of a batch may be padding,
 # it is also a small share of the batch.
@@ -114,7 +112,7 @@ def _pack(batch: Any, lengths: Array | None, weights: Array) -> Window:
     return lax.map(lambda first: _zeros_unless(first < total, fill, first), firsts)
 
 
-def sum_windows(function: Callable[[Window], T], windows: Window) -> T:
+def sum_windows[T](function: Callable[[Window], T], windows: Window) -> T:
     """Add up `function(window)` over the windows that have weight."""
 
     def total(windows: Window) -> T:
@@ -144,7 +142,7 @@ def _joined(windows: Window, at_once: int) -> Window:
     return joined._replace(cuts=joined.cuts | (joined.weights == 0))
 
 
-def sum_shards(function: Callable[..., T], windows: Window, *shared: Any) -> T:
+def sum_shards[T](function: Callable[..., T], windows: Window, *shared: Any) -> T:
     """Add up `function(own windows, *shared)` over the devices whose windows have weight."""
     if not windows.layout.axes:
         return function(windows, *shared)
@@ -179,7 +177,7 @@ def _level(rows: Array, weights: Array) -> Array:
     return -(~jnp.isnan(rows)).mean(0, dtype=rows.dtype) @ logs / 2
 
 
-def _zeros_unless(needed: Array, function: Callable[[Any], T], argument: Any) -> T:
+def _zeros_unless[T](needed: Array, function: Callable[[Any], T], argument: Any) -> T:
     function = jax.jit(function)
     shapes = jax.eval_shape(function, argument)
     return lax.cond(

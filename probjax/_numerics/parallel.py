@@ -7,7 +7,7 @@ one shape, so the program does not grow with the series.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,6 @@ from jaxtyping import Float
 from probjax._core.batching import select
 from probjax._numerics.linalg import matmul, matvec, sandwich
 from probjax._numerics.scan import scan
-
-Carry = TypeVar("Carry")
-T = TypeVar("T")
 
 
 class Operators(NamedTuple):
@@ -41,7 +38,7 @@ class Operators(NamedTuple):
 
 
 @jax.named_scope("parallel_in_time")
-def parallel_scan(
+def parallel_scan[Carry, T](
     step: Callable[[Carry, Any], tuple[Carry, T]],
     init: Carry,
     xs: Any,
@@ -98,18 +95,18 @@ def _prefixes(operators: Operators, xs: Any) -> Any:
     return lax.scan(double, own, 2 ** jnp.arange((lanes - 1).bit_length(), dtype=jnp.int32))[0]
 
 
-def before_each(first: T, afters: T, *, reverse: bool = False) -> T:
+def before_each[T](first: T, afters: T, *, reverse: bool = False) -> T:
     """From what holds after each step, what holds before it."""
     if reverse:
         return jax.tree.map(lambda x, xs: jnp.concatenate([xs[1:], x[None]]), first, afters)
     return _prepend(first, jax.tree.map(lambda xs: xs[:-1], afters))
 
 
-def _prepend(first: T, rest: T) -> T:
+def _prepend[T](first: T, rest: T) -> T:
     return jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs]), first, rest)
 
 
-def propagated(
+def propagated[T](
     matrices: Float[Array, "T n n"], pushes: T, lanes: int, *, reverse: bool = False
 ) -> T:
     """Each step's push, plus those before it as the matrices between have carried them.
@@ -138,7 +135,7 @@ def stay_finite(matrices: Float[Array, "T n n"], lanes: int, *, reverse: bool = 
     return (propagated(matrices, jnp.zeros_like(matrices[:, 0]), lanes, reverse=reverse) == 0).all()
 
 
-def linear_scan(
+def linear_scan[Carry, T](
     step: Callable[[Carry, Any], tuple[Carry, T]],
     init: Carry,
     xs: Any,

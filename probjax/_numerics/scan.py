@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,6 @@ from jax import Array, lax
 
 from probjax._core.hardware import CHUNK_ENTRIES, tuned
 from probjax._numerics.compensated import accumulate, corrected
-
-Carry = TypeVar("Carry")
-T = TypeVar("T")
 
 # XLA's CPU back end compiles a loop into one kernel only while the arrays it slices are small.
 _BLOCK_BYTES = 2**18
@@ -27,7 +24,7 @@ def block_length(length: int, step_bytes: int, at_most: int = _MAX_BLOCK) -> int
     return -(-length // -(-length // longest))
 
 
-def scan(
+def scan[Carry, T](
     step: Callable[[Carry, Any], tuple[Carry, T]], init: Carry, xs: Any, *, reverse: bool = False
 ) -> T:
     """The stacked outputs of `lax.scan`, computed in blocks so that the loop is one kernel.
@@ -70,10 +67,10 @@ class Blocks(NamedTuple):
         start = jnp.maximum(stop - self.size, 0)
         return start, stop - start
 
-    def read(self, xs: T, index: Array) -> T:
+    def read[T](self, xs: T, index: Array) -> T:
         return window(xs, self.span(index)[0], self.size)
 
-    def write(self, ys: T, parts: T, index: Array) -> T:
+    def write[T](self, ys: T, parts: T, index: Array) -> T:
         """`ys` with this block's steps taken from `parts`."""
         start, count = self.span(index)
 
@@ -86,7 +83,7 @@ class Blocks(NamedTuple):
         return jax.tree.map(write, ys, parts)
 
 
-def scan_blocks(
+def scan_blocks[Carry, T](
     block: Callable[[Carry, Any, Array], tuple[Carry, T]], init: Carry, xs: Any, size: int
 ) -> tuple[Carry, T]:
     """Scan a function of `size` steps at a time, copying no whole array. For forward use only.
@@ -112,7 +109,7 @@ def scan_blocks(
     return lax.scan(advance, (init, ys), jnp.arange(blocks.number, dtype=jnp.int32))[0]
 
 
-def scan_some(
+def scan_some[Carry, T](
     step: Callable[[Carry, Any], tuple[Carry, T]],
     init: Carry,
     xs: Any,
@@ -136,13 +133,13 @@ def scan_some(
     return lax.fori_loop(jnp.int32(0), jnp.int32(count), advance, (init, ys))
 
 
-def entry(xs: T, index: Array | int, axis: int = 0) -> T:
+def entry[T](xs: T, index: Array | int, axis: int = 0) -> T:
     """Each leaf at an index that is in range."""
     options = {"keepdims": False, "allow_negative_indices": False}
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, axis % x.ndim, **options), xs)
 
 
-def with_entry(ys: T, parts: T, index: Array, axis: int = 0) -> T:
+def with_entry[T](ys: T, parts: T, index: Array, axis: int = 0) -> T:
     def write(y: Array, part: Array) -> Array:
         return lax.dynamic_update_index_in_dim(
             y, part, index, axis % y.ndim, allow_negative_indices=False
@@ -151,7 +148,7 @@ def with_entry(ys: T, parts: T, index: Array, axis: int = 0) -> T:
     return jax.tree.map(write, ys, parts)
 
 
-def stacked_zeros(shapes: T, length: int, axis: int = 0) -> T:
+def stacked_zeros[T](shapes: T, length: int, axis: int = 0) -> T:
     def zeros(like: Any) -> Array:
         place = axis % (like.ndim + 1)
         return jnp.zeros((*like.shape[:place], length, *like.shape[place:]), like.dtype)
@@ -172,12 +169,14 @@ def split_varying(tree: Any, ranks: Any) -> tuple[Any, Any]:
     return [leaf for leaf, timed in zip(leaves, has_time, strict=True) if timed], merge
 
 
-def scan_rollout(step: Callable[[Carry, Any], tuple[Carry, T]], init: Carry, xs: Any) -> Any:
+def scan_rollout[Carry, T](
+    step: Callable[[Carry, Any], tuple[Carry, T]], init: Carry, xs: Any
+) -> Any:
     """`lax.scan` over an environment's steps, unrolled as far as suits the platform."""
     return tuned(lambda tuning: tuning.unroll, lambda n: lax.scan(step, init, xs, unroll=n))
 
 
-def sum_chunks(
+def sum_chunks[T](
     function: Callable[[Any, Array], T], rows: Any, size: int, entries: int = CHUNK_ENTRIES
 ) -> T:
     """Add up `function(chunk, is_new)` over chunks of at most `size` rows, copying no data.
@@ -203,14 +202,14 @@ def sum_chunks(
     return tuned(lambda tuning: tuning.at_once(num_chunks, entries), in_groups)
 
 
-def sum_terms(term: Callable[[Array], T], number: int) -> T:
+def sum_terms[T](term: Callable[[Array], T], number: int) -> T:
     """term(0) + ... + term(number - 1), with no more rounding or memory than one term has."""
     term = jax.checkpoint(term)
     shapes, structure = jax.tree.flatten(jax.eval_shape(term, 0))
     zeros = [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
 
     def add(sums: Any, index: Array) -> tuple[Any, None]:
-        return list(map(accumulate, sums, jax.tree.leaves(term(index)))), None
+        return list(map(accumulate, sums, jax.tree.leaves(term(index)), strict=True)), None
 
     sums, _ = lax.scan(add, [(zero, zero) for zero in zeros], jnp.arange(number))
     return structure.unflatten(corrected(*running) for running in sums)
@@ -251,14 +250,14 @@ def _chunk(rows: Any, index: Array, length: int, size: int) -> tuple[Array, Any]
     return start, window(rows, start, size)
 
 
-def window(xs: T, start: Array | int, size: int) -> T:
+def window[T](xs: T, start: Array | int, size: int) -> T:
     """`size` rows of each array, from `start` on."""
     return jax.tree.map(
         lambda x: lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False), xs
     )
 
 
-def written(ys: T, parts: Any, start: Array) -> T:
+def written[T](ys: T, parts: Any, start: Array) -> T:
     """Each array with the rows from `start` on replaced by its part."""
 
     def write(y: Array, part: Array) -> Array:

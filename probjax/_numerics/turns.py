@@ -2,17 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 
 from probjax._core.batching import member_by_member
 from probjax._numerics.closures import opened
 
-T = TypeVar("T")
 
-
-def in_turns(run: Callable[[], T]) -> T:
+def in_turns[T](run: Callable[[], T]) -> T:
     """`run()`, which may close over anything. Under `vmap` a CPU takes the members in turn.
 
     A loop of small steps is one kernel only for a single member. Derivatives take the plain route.

@@ -67,7 +67,7 @@ def normal(words: Array, dtype: jnp.dtype | None = None) -> Float[Array, "..."]:
 
 def below(words: Array, stop: Array | int) -> Int[Array, "..."]:
     """Whole numbers from 0 to `stop` - 1."""
-    # jax 0.10 cannot compile `mulhi` for several devices.
+    # jax 0.11 cannot compile `mulhi` for several devices.
     by_halves = jax.__version_info__ < (0, 12) and not jax.sharding.get_abstract_mesh().empty
     high = _high_word if by_halves else lax.mulhi
     return high(words, jnp.asarray(stop).astype(jnp.uint32)).astype(jnp.int32)

@@ -79,7 +79,7 @@ class Decoder:
         items = entry(node, "items", list)
         try:
             nodes = dict(zip(keys, items, strict=True))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             nodes = None
         if nodes is None or len(nodes) != len(items):
             raise damaged(f"{place} lacks a key of its own for each item")

@@ -1,6 +1,6 @@
 """What the writer and the reader agree on."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 # Raise this when a name in `names` is added or a class's fields change, and have `decoding` bring
 # the older form up to date: every earlier version must still load.
@@ -8,8 +8,6 @@ VERSION = 1
 MANIFEST = "probjax.json"
 # Far above any model's, and far below what overflows Python's stack.
 MAX_DEPTH = 100
-
-T = TypeVar("T")
 
 
 class Unreadable(Exception):
@@ -20,7 +18,7 @@ def damaged(cause: str) -> Unreadable:
     return Unreadable(f"the file is damaged ({cause})")
 
 
-def entry(node: Any, key: str, kind: type[T]) -> T:
+def entry[T](node: Any, key: str, kind: type[T]) -> T:
     """An entry of an object in the manifest. Of kind `object`, it may be anything."""
     if not (isinstance(node, dict) and key in node and kind in (object, type(node[key]))):
         raise damaged(f"its manifest lacks a valid {key!r}")

@@ -46,7 +46,7 @@ class Belief(Model):
         known = not isinstance(self.rewards, NormalGamma)
         return (self.rewards[..., 0] if known else self.rewards.mean) != -jnp.inf  # pyright: ignore
 
-    def restricted(self, allowed: Bool[Array, "S A"]) -> "Belief":
+    def restricted(self, allowed: Bool[Array, "S A"]) -> Belief:
         if not isinstance(self.rewards, NormalGamma):
             return self.replace(rewards=jnp.where(allowed[..., None], self.rewards, -jnp.inf))
         mean = jnp.where(allowed, self.rewards.mean, -jnp.inf)

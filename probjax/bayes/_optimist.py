@@ -149,7 +149,7 @@ class _Seen(NamedTuple):
     discount: Array
 
     @classmethod
-    def of(cls, belief: Any, allowed: Bool[Array, "A S"], discount: Array) -> "_Seen":
+    def of(cls, belief: Any, allowed: Bool[Array, "A S"], discount: Array) -> _Seen:
         slots = belief.transitions
         arrivals = lax.optimization_barrier(slots.total(lambda counts, _: counts, belief.endings))
         is_tried = allowed & (belief.visits.T > 0) & (arrivals > 0)

@@ -31,7 +31,7 @@ class Moments(Pytree):
     table: Float[Array, "S A 6"]
 
     @classmethod
-    def empty(cls, num_states: int, num_actions: int, dtype: jnp.dtype) -> "Moments":
+    def empty(cls, num_states: int, num_actions: int, dtype: jnp.dtype) -> Moments:
         return cls(jnp.zeros((num_states, num_actions, _WIDTH), dtype))
 
     @property
@@ -57,7 +57,7 @@ class Moments(Pytree):
         row = _merged(cell(self.table, state, action), weight, reward, reward, 0)
         return Moments(with_cell(self.table, row, state, action))
 
-    def with_many(self, states: Array, actions: Array, rewards: Array, given: Array) -> "Moments":
+    def with_many(self, states: Array, actions: Array, rewards: Array, given: Array) -> Moments:
         pairs = states * self.shape[1] + actions
         rows = self.table.reshape(-1, _WIDTH)
         number = -(-len(pairs) // max(_CHUNK, len(rows)))

@@ -24,7 +24,7 @@ class Slots(Pytree):
     width: Int[Array, ""]
 
     @classmethod
-    def of(cls, transitions: Dirichlet | SparseDirichlet, is_empty: bool) -> "Slots":
+    def of(cls, transitions: Dirichlet | SparseDirichlet, is_empty: bool) -> Slots:
         counts = transitions.counts
         if isinstance(transitions, SparseDirichlet):
             labels = transitions.next_states

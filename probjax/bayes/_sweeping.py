@@ -91,7 +91,7 @@ def _reduced(change: Array, *terms: Array) -> tuple[Array, ...]:
     """The largest and the smallest change, and the sum of each term, in one pass."""
 
     def combine(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
-        return lax.max(a[0], b[0]), lax.min(a[1], b[1]), *map(lax.add, a[2:], b[2:])
+        return lax.max(a[0], b[0]), lax.min(a[1], b[1]), *map(lax.add, a[2:], b[2:], strict=True)
 
     starts = [jnp.asarray(x, change.dtype) for x in (-jnp.inf, jnp.inf, *[0] * len(terms))]
     return lax.reduce(lax.stop_gradient((change, change, *terms)), tuple(starts), combine, (0,))

@@ -29,7 +29,7 @@ class World(NamedTuple):
     noise: Float[Array, "S A"]
 
     @classmethod
-    def drawn(cls, belief: Belief, seed: Array, number: Array) -> "World":
+    def drawn(cls, belief: Belief, seed: Array, number: Array) -> World:
         """Each `number` has its own random words."""
         seeds = words_at(seed, number, 4 * _NUM_SEEDS).reshape(2, -1, 2)
         probs, next_states = belief.transitions.draw(seeds[0])

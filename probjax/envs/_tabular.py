@@ -53,7 +53,7 @@ class Tabular(BuiltIn):
     def num_words(self) -> tuple[int, int]:
         return 1, 1
 
-    def checked(self, name: str) -> "Tabular":
+    def checked(self, name: str) -> Tabular:
         checks.with_shape(f"{name}.terminal", self.terminal, "S", (self.num_observations,))
         # This is NaN if `from_mdp` was traced on a bad model.
         checks.require_fraction(f"{name}.discount", self.discount)

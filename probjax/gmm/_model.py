@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -16,8 +16,6 @@ from probjax._core.pytree import Additive, Model
 from probjax._core.sharding import Layout
 from probjax._numerics.gaussian import checked_cov, outer
 from probjax._numerics.linalg import diagonal, symmetrize
-
-T = TypeVar("T")
 
 
 class GMM(Model):
@@ -61,7 +59,7 @@ class Points(NamedTuple):
     labels: Array | None = None
     layout: Layout = Layout()
 
-    def summed(self, function: Callable[..., T], *shared: Any) -> T:
+    def summed[T](self, function: Callable[..., T], *shared: Any) -> T:
         """Add up `function(own points, *shared)` over the devices that hold them."""
         return self.layout.sum(function, self._replace(layout=Layout()), *shared)
 

@@ -1,7 +1,7 @@
 """How well each component explains each point of a chunk. Points lie on the last axis."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from probjax._core.hardware import CHUNK_ENTRIES
 from probjax._numerics import gaussian
 from probjax._numerics.linalg import diagonal, dot, fold, inverse_root
 from probjax.gmm._model import GMM, variances
-
-T = TypeVar("T")
 
 _INLINE_COLUMNS = 4
 
@@ -40,7 +38,7 @@ def is_complete(x: Array) -> Array:
     return ~jnp.isnan(x.sum())
 
 
-def with_scorer(
+def with_scorer[T](
     model: GMM,
     units: Array | float,
     complete: Array,

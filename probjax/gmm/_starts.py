@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +15,6 @@ from probjax._numerics.scan import map_chunks, sum_chunks
 from probjax.gmm._maximization import Constraints, maximize
 from probjax.gmm._model import GMM, Points, Statistics
 from probjax.gmm._scores import chunk_size
-
-T = TypeVar("T")
 
 _MAX_LLOYD_STEPS = 20
 # Lloyd's method stops once no centre moves by more than this many standard deviations.
@@ -45,7 +42,7 @@ def from_partition(points: Points, size: int, covariance: str, ridge: Array) -> 
     return maximize(model, stats, ridge, Constraints(covariance), pooled)
 
 
-def _sum_about(terms: Callable[[Array, Points, Array], T], points: Points, centres: Array) -> T:
+def _sum_about[T](terms: Callable[[Array, Points, Array], T], points: Points, centres: Array) -> T:
     """Add up `terms(centres, chunk, is_new)` over all chunks of points."""
 
     def total(points: Points, centres: Array) -> T:

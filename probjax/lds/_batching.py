@@ -1,7 +1,7 @@
 """How a pass over one series runs under `vmap`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,8 @@ from probjax._core.batching import all_in_batch, map_members
 from probjax._core.kernel import full_precision
 from probjax.lds._series import Series
 
-R = TypeVar("R")
 
-
-def run_batchable(
+def run_batchable[R](
     run: Callable[[Series, Any, bool], R], series: Series, weights: Array | None = None
 ) -> R:
     """`run(series, weights, complete)`, where `complete` promises that there are no gaps.

@@ -1,7 +1,7 @@
 """The forward pass of the Kalman filter, in blocks of steps. `_tangents` differentiates it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from probjax._numerics.scan import Blocks, block_length, scan_blocks, scan_some,
 from probjax._numerics.sensing import Gain, Sensors, condition, prepare_sensors
 from probjax.lds._series import Series
 from probjax.lds._step import Mean, condition_mean, propagate, propagate_mean
-
-T = TypeVar("T")
 
 # The root has settled when it stays within this many roundings for this many steps. A drift
 # any slower than that is below one rounding a step, which the recursion itself cannot follow.
@@ -95,7 +93,7 @@ def blocks_of(series: Series) -> Blocks:
     return Blocks(length, block_length(length, step_bytes, length // 16))
 
 
-def restart_if(cut: Array | None, start: T, otherwise: T) -> T:
+def restart_if[T](cut: Array | None, start: T, otherwise: T) -> T:
     return otherwise if cut is None else select(cut, start, otherwise)
 
 
@@ -148,7 +146,7 @@ def forward(series: Series, wanted: tuple[str, ...], complete: bool) -> Pass:
     return Pass(steps, reused, corrected(*total), last.remainder, spread.filtered_root)
 
 
-def recent(xs: T, start: Array) -> tuple[T, int]:
+def recent[T](xs: T, start: Array) -> tuple[T, int]:
     """Enough steps of a block, from `start` on, to tell whether it has settled, and how many."""
     window = min(_SETTLED_STEPS, len(jax.tree.leaves(xs)[0]))
     return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, window), xs), window

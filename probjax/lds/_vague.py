@@ -5,7 +5,7 @@ differentiates the square-root recursion instead, which is right while the roots
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,13 +27,11 @@ from probjax.lds._recursion import (
 from probjax.lds._series import Series
 from probjax.lds._tangents import run_filter
 
-R = TypeVar("R")
-
 # The error, as a share of a derivative, that the covariance form may risk.
 _MAX_ERROR = 2e-4
 
 
-def tangents_of(
+def tangents_of[R](
     by_covariances: Callable[..., R],
     by_roots: Callable[..., R],
     growth: Array,

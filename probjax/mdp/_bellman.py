@@ -96,7 +96,7 @@ class Problem(NamedTuple):
             return jnp.exp(log_policy(q_values, actions, self.temperature))
         return actions if self.weights is None else self.weights
 
-    def following(self, policy: Policy) -> "Problem":
+    def following(self, policy: Policy) -> Problem:
         """The problem in which the agent has no choice. Entropy becomes a reward."""
         if policy.ndim == 1:
             rewards, payments = pick(self.rewards, policy)[None], pick_rows(self.payments, policy)
@@ -111,7 +111,7 @@ class Problem(NamedTuple):
     ) -> "Problem":
         return self.following(self.choose(q_values, actions))
 
-    def against(self, replies: Replies | None) -> "Problem":
+    def against(self, replies: Replies | None) -> Problem:
         """The problem in which nature has no choice, as it has none if `replies` is None."""
         if replies is None or self.payments is None:
             return self
@@ -131,14 +131,14 @@ class Problem(NamedTuple):
         """The dynamics when neither the agent nor nature has a choice."""
         return self.dynamics if self.weights is None else self.dynamics.mixed(self.weights)
 
-    def merged(self) -> "Problem":
+    def merged(self) -> Problem:
         """A problem without choices, as one with a single action."""
         if self.weights is None:
             return self
         dynamics = self.dynamics._replace(scales=self.dynamics.scales * self.weights).merged()
         return Problem(dynamics, self.worth(self.rewards)[None], None, self.discount)
 
-    def unpaid_in(self, states: Bool[Array, " S"]) -> "Problem":
+    def unpaid_in(self, states: Bool[Array, " S"]) -> Problem:
         paid = self.payments
         paid = None if paid is None else jnp.where(states[:, None, None], 0, paid)
         return self._replace(rewards=jnp.where(states, 0, self.rewards), payments=paid)

@@ -75,7 +75,7 @@ def _outcome(result: Any) -> tuple[Array, Array, Array]:
         seen = f"{len(result)} values" if isinstance(result, tuple | list) else repr(result)
         raise ValueError(f"successors must return (next_states, probs, rewards), not {seen}")
     names = [f"successors' {part}" for part in ("next_states", "probs", "rewards")]
-    next_states, probs, rewards = map(_as_numbers, names, result)
+    next_states, probs, rewards = map(_as_numbers, names, result, strict=True)
     probs, rewards = as_floats(names[1], probs), as_floats(names[2], rewards)
     if next_states.ndim > 1 or next_states.size == 0:
         raise checks.shape_error(names[0], next_states, "[B] with B at least 1, or ()")

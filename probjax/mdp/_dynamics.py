@@ -4,7 +4,7 @@ Tables over actions and states are [A, S] here, so that operations run along the
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from jaxtyping import Bool, Float, Int
 from probjax._core.batching import update_if
 from probjax._core.sharding import is_on_mesh, replicated
 from probjax._numerics.linalg import dot, fold, min_last, sum_last
-
-T = TypeVar("T")
 
 # XLA clamps indices itself, and a bad one has spoiled the result already.
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -38,7 +36,7 @@ class Dynamics(NamedTuple):
     scales: Float[Array, "A S"]
 
     @classmethod
-    def of(cls, probs: Array, successors: Array | None) -> "Dynamics":
+    def of(cls, probs: Array, successors: Array | None) -> Dynamics:
         return cls(probs, successors, 1 / row_sums(probs).T)
 
     def at_successors(self, values: Array) -> Array:
@@ -99,17 +97,17 @@ class Dynamics(NamedTuple):
         """The states that no action in use can leave."""
         return (lax.stop_gradient(self)._stays() | (self.scales == 0)).all(0)
 
-    def under(self, policy: Int[Array, " S"]) -> "Dynamics":
+    def under(self, policy: Int[Array, " S"]) -> Dynamics:
         """The Markov chain of `policy`, as dynamics with one action."""
         probs, successors = pick_rows((self.probs, self.successors), policy)
         return Dynamics(probs, successors, pick(self.scales, policy)[None])
 
-    def mixed(self, weights: Float[Array, "A S"]) -> "Dynamics":
+    def mixed(self, weights: Float[Array, "A S"]) -> Dynamics:
         """The Markov chain of a stochastic policy. A sparse one shares the model's arrays."""
         shared = self._replace(scales=self.scales * weights)
         return shared.merged() if self.successors is None else shared
 
-    def merged(self) -> "Dynamics":
+    def merged(self) -> Dynamics:
         """A Markov chain as dynamics with one action."""
         if self.successors is None:
             return Dynamics.of(dot(self.scales.T[:, None], self.probs), None)
@@ -175,7 +173,7 @@ def pick(table: Float[Array, "A S"], policy: Int[Array, " S"]) -> Float[Array, "
     return take(table.reshape(-1), policy * len(policy) + states)
 
 
-def pick_rows(arrays: T, policy: Int[Array, " S"]) -> T:
+def pick_rows[T](arrays: T, policy: Int[Array, " S"]) -> T:
     """Cut each array [S, A, ...] in a pytree down to [S, 1, ...], for each state's action."""
 
     def rows(array: Array) -> Array:

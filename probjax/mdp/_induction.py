@@ -123,7 +123,7 @@ def _joined(totals: tuple[_Total, ...]) -> Totals:
 
 
 def _moved_both(totals: tuple[_Total, ...], backed_up: Totals, step: _Step) -> tuple[tuple, Array]:
-    scored, counted = map(_moved, totals, backed_up, (step.scored.discount, 1))
+    scored, counted = map(_moved, totals, backed_up, (step.scored.discount, 1), strict=True)
     return (scored[0], counted[0]), scored[1] | counted[1]
 
 

@@ -1,6 +1,6 @@
 """The filter with its derivative, which follows the covariance form as in `lds._tangents`.
 
-The rule is on the whole pass: jax 0.10 forgets a rule inside a loop after one derivative.
+The rule is on the whole pass: jax 0.11 forgets a rule inside a loop after one derivative.
 """
 
 import functools

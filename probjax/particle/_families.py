@@ -26,7 +26,7 @@ class Families(NamedTuple):
     earlier_variance: Float[Array, ""]
 
     @classmethod
-    def even(cls, num_particles: int, dtype: Any) -> "Families":
+    def even(cls, num_particles: int, dtype: Any) -> Families:
         return cls(jnp.asarray(_even_ends(num_particles)), jnp.zeros((), dtype))
 
     def resampled(self, offspring_ends: Int[Array, " N"]) -> tuple["Families", Float[Array, ""]]:

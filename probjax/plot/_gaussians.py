@@ -21,7 +21,7 @@ class Marginals(NamedTuple):
     deviations: np.ndarray
     correlations: np.ndarray
 
-    def take(self, members: np.ndarray) -> "Marginals":
+    def take(self, members: np.ndarray) -> Marginals:
         return Marginals(*(field[members] for field in self))
 
     def intervals(self, level: float) -> tuple[np.ndarray, np.ndarray]:

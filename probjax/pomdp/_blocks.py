@@ -1,7 +1,7 @@
 """Work on the first `count` rows of a table of fixed size, at a cost that follows `count`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,8 +11,6 @@ from probjax._core.hardware import tuned
 from probjax._numerics.linalg import dot
 from probjax._numerics.scan import window, written
 
-T = TypeVar("T")
-
 BLOCK = 64
 
 
@@ -20,7 +18,7 @@ def whole_blocks(size: int, block: int = BLOCK) -> int:
     return -(-size // block) * block
 
 
-def each_block(count: Array, visit: Callable[[Array, T], T], state: T, block: int = BLOCK) -> T:
+def each_block[T](count: Array, visit: Callable[[Array, T], T], state: T, block: int = BLOCK) -> T:
     """`state = visit(start, state)` for each block that has a row in use."""
     number = (count + block - 1) // block
     return lax.fori_loop(0, number, lambda i, state: visit(jnp.int32(i * block), state), state)

@@ -66,7 +66,7 @@ class Sweeps(NamedTuple):
     used: Int[Array, ""]
 
     @classmethod
-    def of(cls, problem: Problem, controller: Controller) -> "Sweeps":
+    def of(cls, problem: Problem, controller: Controller) -> Sweeps:
         size, num_actions = len(controller.actions), len(problem.rewards)
         actions = jnp.where(controller.in_use(), controller.actions, num_actions)
         takes = actions[:, None] == jnp.arange(num_actions)

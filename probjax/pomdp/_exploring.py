@@ -52,7 +52,7 @@ class Explorer(NamedTuple):
     absorbing: Bool[Array, " S"]
 
     @classmethod
-    def of(cls, problem: Problem, q_values: QValues) -> "Explorer":
+    def of(cls, problem: Problem, q_values: QValues) -> Explorer:
         states = jnp.arange(len(problem.initial))
         places = states[:, None] if problem.successors is None else problem.successors
         absorbing = ~((problem.probs > 0) & (places != states)).any((0, 1))

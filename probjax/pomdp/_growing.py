@@ -27,7 +27,7 @@ class Nodes(NamedTuple):
         values = jnp.where(self.controller.in_use(), dot(self.alphas, belief), -jnp.inf)
         return values.max(), values.argmax()
 
-    def resized(self, size: int) -> "Nodes":
+    def resized(self, size: int) -> Nodes:
         def resize(x: Array) -> Array:
             spare = [(0, max(size - len(x), 0))] + [(0, 0)] * (x.ndim - 1) if x.ndim else []
             return jnp.pad(x[:size], spare) if x.ndim else x

@@ -35,7 +35,7 @@ class Problem(NamedTuple):
     shortcut: tuple[Array, Array, Array] | None = None
 
     @classmethod
-    def of(cls, model: POMDP) -> "Problem":
+    def of(cls, model: POMDP) -> Problem:
         seen = prepare(fully_observed(model))
         probs, successors, scales = seen.dynamics
         emissions = jnp.broadcast_to(model.emissions, (len(scales), *model.emissions.shape[1:]))
@@ -48,7 +48,7 @@ class Problem(NamedTuple):
             model.discount,
         )
 
-    def with_shortcut(self) -> "Problem":
+    def with_shortcut(self) -> Problem:
         """For a large dense model that may be mostly zeros. Those then have no derivative."""
         if self.successors is not None or len(self.initial) < _SHORTCUT_STATES:
             return self

@@ -51,7 +51,7 @@ class _Descent(NamedTuple):
     stop: Array
     sightings: Array
 
-    def next(self, seen: Array, deeper: Array) -> "_Descent":
+    def next(self, seen: Array, deeper: Array) -> _Descent:
         depth = jnp.where(deeper & (self.depth < MAX_DEPTH), 2 * self.depth, STRETCH)
         anew = _Descent(self.number + 1, depth, depth, self.sightings + seen)
         return select(self.stop == STRETCH, anew, self._replace(stop=self.stop - STRETCH))
@@ -66,10 +66,10 @@ class _Idling(NamedTuple):
     depth: Array
 
     @classmethod
-    def since(cls, value: Array) -> "_Idling":
+    def since(cls, value: Array) -> _Idling:
         return cls(value, jnp.int32(0), jnp.zeros_like(value), jnp.int32(0))
 
-    def after(self, work: Array, descent: _Descent) -> "_Idling":
+    def after(self, work: Array, descent: _Descent) -> _Idling:
         depth = jnp.maximum(self.depth, jnp.where(descent.stop == STRETCH, descent.depth, 0))
         return _Idling(self.value, self.rounds + 1, self.work + work, depth)
 

@@ -25,7 +25,7 @@ class Simulator(NamedTuple):
     signs: Float[Array, "A S O"]
 
     @classmethod
-    def of(cls, problem: Problem) -> "Simulator":
+    def of(cls, problem: Problem) -> Simulator:
         return cls(
             problem, *map(thresholds, (problem.initial, problem.probs.mT, problem.emissions.mT))
         )

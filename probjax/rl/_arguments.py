@@ -1,7 +1,7 @@
 """The arguments that the agents with networks share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 
@@ -22,9 +22,6 @@ from probjax.rl._curve import STEPS, Training
 from probjax.rl._learner import Learner, Role
 from probjax.rl._mlp import MLP
 from probjax.rl._simulator import DISCOUNT, ENV, Simulator
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class Optimizer(NamedTuple):
@@ -77,7 +74,9 @@ def check_resume(name: str, earlier: Training, arguments: Arguments) -> Training
     return earlier
 
 
-def agent(result: type[Training], **own: Argument) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def agent[**P, R](
+    result: type[Training], **own: Argument
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """`kernel`, for an agent with networks and some arguments of its `own`."""
     kinds = {
         "env": ENV,

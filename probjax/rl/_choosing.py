@@ -30,7 +30,7 @@ class Menu(NamedTuple):
     sizes: Int[Array, " S"]
 
     @classmethod
-    def of(cls, allowed: Bool[Array, "S A"]) -> "Menu":
+    def of(cls, allowed: Bool[Array, "S A"]) -> Menu:
         return cls(jnp.argsort(~allowed).astype(jnp.int32), allowed.sum(1, dtype=jnp.int32))
 
     def draw(self, state: Array, word: Array) -> Array:
@@ -44,13 +44,13 @@ class Choices(NamedTuple):
     cells: Int[Array, " 3S"]
 
     @classmethod
-    def drawn(cls, seed: Array, table: Float[Array, "S A"], menu: Menu) -> "Choices":
+    def drawn(cls, seed: Array, table: Float[Array, "S A"], menu: Menu) -> Choices:
         states = jnp.arange(len(table), dtype=jnp.int32)
         (words,) = words_at(seed, -2 - states, 1)
         best, random = jax.vmap(_best_of)(table, words), jax.vmap(menu.draw)(states, words)
         return cls(jnp.stack([best, random, 0 * states], 1).ravel())
 
-    def mended(self, fresh: "Choices", table: Float[Array, "S A"]) -> "Choices":
+    def mended(self, fresh: Choices, table: Float[Array, "S A"]) -> Choices:
         """An earlier run's, but where the values or the allowed actions have been changed."""
         old = self.cells.reshape(-1, _WIDTH)
         best, random = jnp.take_along_axis(table, old[:, :_VISITS], 1).T
@@ -67,12 +67,12 @@ class Choices(NamedTuple):
             explores = word < (epsilon * 2.0**32).astype(jnp.uint32)
         return load(self.cells, _WIDTH * state + explores)
 
-    def having_left(self, state: Array, word: Array, menu: Menu) -> "Choices":
+    def having_left(self, state: Array, word: Array, menu: Menu) -> Choices:
         place = _WIDTH * state + _VISITS
         cells = store(self.cells, place, load(self.cells, place) + 1)
         return Choices(store(cells, _WIDTH * state + _RANDOM, menu.draw(state, word)))
 
-    def having_learned(self, state: Array, word: Array, values: Float[Array, " A"]) -> "Choices":
+    def having_learned(self, state: Array, word: Array, values: Float[Array, " A"]) -> Choices:
         return Choices(store(self.cells, _WIDTH * state + _BEST, _best_of(values, word)))
 
 

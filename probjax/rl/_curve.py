@@ -1,7 +1,7 @@
 """The outer loop of every agent, and the learning curve that it keeps."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from probjax._core.kernel import raise_unless
 from probjax._core.progress import ProgressBar
 from probjax._core.pytree import Pytree
 from probjax._numerics.scan import entry, stacked_zeros, with_entry
-
-T = TypeVar("T")
 
 # Steps are counted in int32, and the numbers below 0 seed the start of a run.
 MOST_STEPS = 2_000_000_000
@@ -49,7 +47,7 @@ class Tally(NamedTuple):
     rewards: Array
 
     @classmethod
-    def of(cls, rewards: Array, is_last: Array, earned: Array) -> "Tally":
+    def of(cls, rewards: Array, is_last: Array, earned: Array) -> Tally:
         """For each step."""
         return cls(jnp.where(is_last, earned, 0), is_last.astype(jnp.int32), rewards)
 
@@ -62,7 +60,7 @@ class Schedule(NamedTuple):
     num_points: int
     label: str | None
 
-    def run(
+    def run[T](
         self, play: Callable[[T, int], tuple[T, Tally, Array]], state: T, first_step: Array
     ) -> tuple[T, dict[str, Array]]:
         """The last state and the curves.
@@ -86,7 +84,7 @@ class Schedule(NamedTuple):
         message = f"a run, with all that resumes it, can have at most {MOST_STEPS:,} steps"
         raise_unless(first_step <= MOST_STEPS - self.num_steps, message)
 
-    def _tallies(self, play: Any, state: T, stops: Any, rest: int) -> tuple[T, Tally, Array]:
+    def _tallies[T](self, play: Any, state: T, stops: Any, rest: int) -> tuple[T, Tally, Array]:
         """Each point's sums, and what the open episodes had earned by its end."""
         bar = None if self.label is None else ProgressBar(self.label, len(stops))
         play = jax.jit(play, static_argnums=1)

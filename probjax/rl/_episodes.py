@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from probjax._core.kernel import raise_unless
 from probjax._numerics.words import words_at
 from probjax.rl._simulator import UNSOUND, Simulator
 from probjax.rl._walking import Actor, Trajectory, start_many, stepper, words_per_step
-
-T = TypeVar("T")
 
 # How long to wait for an episode to end, if nothing sets a limit.
 _PATIENCE = 100_000
@@ -43,7 +41,7 @@ class Episodes(NamedTuple):
         limit = self.max_steps or getattr(self.simulator.env, "max_steps", None)
         return limit if isinstance(limit, int) else _PATIENCE
 
-    def fold(
+    def fold[T](
         self, add: Callable[[T, Trajectory, Array], T], first: T, numbers: Array
     ) -> tuple[T, Verdict]:
         """`add(total, step, discount ** time)` over the steps of each of the numbered episodes."""
@@ -53,7 +51,7 @@ class Episodes(NamedTuple):
 
         return tuned(steps_per_block, functools.partial(self._fold, add, first, numbers))
 
-    def _fold(
+    def _fold[T](
         self, add: Callable[[T, Trajectory, Array], T], first: T, numbers: Array, size: int
     ) -> tuple[T, Verdict]:
         simulator, limit, dtype = self.simulator, self.limit, self.discount.dtype

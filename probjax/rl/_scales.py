@@ -27,7 +27,7 @@ class Moments(Pytree):
     mean: Array
     variance: Array
 
-    def updated(self, samples: Array, weight: Array) -> "Moments":
+    def updated(self, samples: Array, weight: Array) -> Moments:
         # Measured from one of the samples, a constant feature has no rounding to pass for detail.
         differences = samples - samples[0]
         middle = differences.mean(0)

@@ -28,13 +28,13 @@ class Traces(Pytree):
     old_value: Array
 
     @classmethod
-    def empty(cls, values: Array) -> "Traces":
+    def empty(cls, values: Array) -> Traces:
         zero = jnp.zeros((), values.dtype)
         if len(values) <= _MOST_STATES:
             return cls(jnp.zeros_like(values), None, zero)
         return cls(jnp.full(_LATEST_STEPS, zero), jnp.zeros(_LATEST_STEPS, jnp.int32), zero)
 
-    def visiting(self, state: Array, step_size: Array) -> "Traces":
+    def visiting(self, state: Array, step_size: Array) -> Traces:
         """With that state's trace moved the share `step_size` of the way to 1."""
         if self.states is None:
             is_here = jnp.arange(len(self.weights), dtype=jnp.int32) == state

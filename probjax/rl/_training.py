@@ -60,7 +60,7 @@ class Trainer:
     adam: Adam
 
     @classmethod
-    def of(cls, arguments: dict[str, Any], adam: Adam) -> "Trainer":
+    def of(cls, arguments: dict[str, Any], adam: Adam) -> Trainer:
         """From an agent's arguments, and its default optimiser."""
         if arguments["step_size"] is not None:
             if arguments["optimizer"] is not None:

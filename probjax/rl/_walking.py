@@ -46,7 +46,7 @@ class Walker(Pytree):
     earned: Array
 
     @classmethod
-    def start(cls, simulator: Simulator, words: Array, dtype: Any) -> "Walker":
+    def start(cls, simulator: Simulator, words: Array, dtype: Any) -> Walker:
         return cls(*simulator.start(words), jnp.zeros((), dtype))
 
 

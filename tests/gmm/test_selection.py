@@ -48,7 +48,11 @@ def test_keys_and_ridges_can_be_vmapped():
         return gmm.fit(key, IRIS, 3, covariance="diag", ridge=ridge).log_likelihood
 
     ridges = [0.0, 0.01, 0.1, 1.0]
-    assert_close(list(jax.vmap(fit)(KEYS, jnp.array(ridges))), list(map(fit, KEYS, ridges)), 1e-4)
+    assert_close(
+        list(jax.vmap(fit)(KEYS, jnp.array(ridges))),
+        list(map(fit, KEYS, ridges, strict=True)),
+        1e-4,
+    )
 
 
 def test_empty_and_collapsed_components_give_no_nan():

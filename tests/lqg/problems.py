@@ -25,5 +25,5 @@ def in_units(system, Q, R, s, y, u):
     """The same problem after the states, observations and controls are multiplied by these."""
     factors = [s, np.outer(s, s), np.outer(s, 1 / s), np.outer(s, s), np.outer(y, 1 / s)]
     factors += [np.outer(y, y), np.outer(s, 1 / u), s, y]
-    fields = map(np.multiply, jax.tree.leaves(system), factors)
+    fields = map(np.multiply, jax.tree.leaves(system), factors, strict=True)
     return type(system)(*fields), Q / np.outer(s, s), R / np.outer(u, u)

@@ -36,7 +36,9 @@ def test_hard_cases(case, solver):
     assert plan.converged
     assert_expected(case, values=plan.values)
     assert_bounded(plan, case["expect"]["values"])
-    assert all(map(list.__contains__, case["expect"]["optimal_actions"], plan.policy.tolist()))
+    assert all(
+        map(list.__contains__, case["expect"]["optimal_actions"], plan.policy.tolist(), strict=True)
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,13 @@
 import numpy as np
 import pytest
-import rlax
 
 from probjax import rl
 from tests.support import assert_close
+
+
+@pytest.fixture
+def rlax():
+    return pytest.importorskip("rlax")
 
 
 def random_steps(length):
@@ -13,7 +17,7 @@ def random_steps(length):
 
 
 @pytest.mark.parametrize("length", [1, 30, 5001])
-def test_both_equal_rlax(length):
+def test_both_equal_rlax(rlax, length):
     rewards, discounts, values, decays = random_steps(length)
     for decay in 0.0, 0.8, 1.0, decays:
         want = rlax.lambda_returns(rewards, discounts, values[1:], decay)
@@ -22,7 +26,7 @@ def test_both_equal_rlax(length):
         assert_close(rl.gae(rewards, discounts, decay, values), want, 1e-6)
 
 
-def test_a_cut_splits_the_run_and_takes_its_own_next_value():
+def test_a_cut_splits_the_run_and_takes_its_own_next_value(rlax):
     rewards, _, values, ahead = random_steps(30)
     cut = np.arange(30) == 11
     parts = [

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,11 @@ from probjax._core.batching import all_in_batch, on_own_members
 from probjax._core.kernel import full_precision
 from probjax._numerics.chain.problem import Chain
 
-R = TypeVar("R")
-
 # The steps of a group of sequences, which stays in cache.
 _GROUP_STEPS = 2**15
 
 
-def run_batchable(
+def run_batchable[R](
     run: Callable[[Chain], R], run_joined: Callable[[Chain, int], tuple[R, Array]], chain: Chain
 ) -> R:
     """`run(chain)`. It must not be differentiated, since `custom_vmap` has no reverse mode.

@@ -5,7 +5,7 @@ before it ended, but only until the two runs agree.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from jax import Array, lax
 from probjax._core.batching import all_in_batch
 from probjax._numerics.chain.problem import Chain
 from probjax._numerics.scan import entry, scan_some, stacked_zeros, with_entry
-
-T = TypeVar("T")
 
 _MIN_LANE_STEPS, _MIN_LANES, _MAX_LANES = 256, 8, 64
 # A block is long enough to hide its fixed costs, and small enough to stay in cache.
@@ -81,14 +79,14 @@ def flat_rows(block: Steps) -> Array:
     return block.rows.reshape(-1, *block.rows.shape[2:])
 
 
-def walk(
+def walk[T](
     step: Callable[[Any, Any], tuple[Any, T]], carry: Any, xs: Any, *, reverse: bool = False
 ) -> tuple[Any, T]:
     """Scan the steps of a block, whose arrays are [..., steps, lanes]."""
     return scan_some(step, carry, xs, jax.tree.leaves(xs)[0].shape[-2], reverse=reverse, axis=-2)
 
 
-def sweep(
+def sweep[T](
     block: Callable[[Array, Any], tuple[Array, T]],
     start: Array,
     xs: Any,

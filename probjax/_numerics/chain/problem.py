@@ -26,7 +26,7 @@ class Evidence(NamedTuple):
     logs: Float[Array, "K N"] | None = None
     factors: Float[Array, "K N"] | None = None
 
-    def only_where(self, counts: Array) -> "Evidence":
+    def only_where(self, counts: Array) -> Evidence:
         """In the shape [K, *counts.shape], with nothing said by the steps that do not count."""
 
         def masked(x: Array | None, blank: int) -> Array | None:
@@ -139,7 +139,7 @@ class Posterior(NamedTuple):
     factor_slopes: Any = None
     terms: Any = None
 
-    def only(self, wanted: frozenset[str]) -> "Posterior":
+    def only(self, wanted: frozenset[str]) -> Posterior:
         return Posterior(self.log_likelihood, **{name: getattr(self, name) for name in wanted})
 
 
