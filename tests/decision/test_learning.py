@@ -26,7 +26,7 @@ def test_the_two_steps_equal_sums_over_trajectories(varying):
     (seen, lengths), want = pj.pad(SEEN), exact_counts(tables(world))
     stats = decision.e_step(world, seen, pj.pad(TAKEN)[0], lengths=lengths, weights=WEIGHTS)
     assert_close(stats, want, 1e-5)
-    improved = list(map(reference.frequencies, want, tables(world), strict=True))
+    improved = list(map(reference.frequencies, want[:3], tables(world), strict=True))
     assert_close(decision.m_step(world, stats), improved, 1e-5)
     got = decision.m_step(world, stats, learn="emissions")
     assert_close(got, [*tables(world)[:2], improved[2]], 1e-5)
@@ -41,7 +41,7 @@ def test_em_repeats_them(varying, learn):
     options = {"lengths": lengths, "weights": WEIGHTS, "learn": learn, "max_iters": 3, "tol": 0}
     got, want = decision.em(world, seen, taken, **options), tables(world)
     for _ in range(3):
-        improved = list(map(reference.frequencies, exact_counts(want), want, strict=True))
+        improved = list(map(reference.frequencies, exact_counts(want)[:3], want, strict=True))
         want = improved if learn is None else [improved[0], want[1], improved[2]]
     assert_close((got.model, got.log_likelihood), (want, exact_counts(want)[3]), 1e-5)
     assert_close(got.model.transitions[..., 2, :], world.transitions[..., 2, :], 1e-6)
