@@ -149,7 +149,7 @@ def _advance(setup: Setup, state: State, sums: Any, total: Any, size: Any, *, to
     step = state.fit.num_iters + 1
     history = state.fit.history.at[step].set(total)
     fit = Fit(state.candidate, total, history, step, state.fit.converged)
-    return State(fit, following, state.cycle, step == len(history) - 1)
+    return state._replace(fit=fit, candidate=following, finished=step == len(history) - 1)
 
 
 @kernel(setup=AS_GIVEN, state=AS_GIVEN, shift=_NUMBER)

@@ -170,11 +170,13 @@ def _fixed_steps[M](
 
 
 class State(NamedTuple):
-    """The best fit so far, the iterate to try next, and the extrapolation's own state."""
+    """The best fit so far, the iterate to try next, the extrapolation's own state, and the
+    squared length of the last step."""
 
     fit: Fit
     candidate: Any
     cycle: Any
+    move: Array
     finished: Array
 
 
@@ -182,7 +184,7 @@ def first_state(algorithm: Algorithm, start: Any, max_iters: int, dtype: Any) ->
     history = jnp.full(max_iters + 1, -jnp.inf, dtype)
     fit = Fit(start, history[0], history, jnp.int32(-1), jnp.array(False))
     cycle = None if algorithm.repair is None else extrapolation.first_cycle(start, history[0])
-    return State(fit, start, cycle, jnp.array(False))
+    return State(fit, start, cycle, -history[0], jnp.array(False))
 
 
 def advance(
@@ -195,14 +197,19 @@ def advance(
     tol: Array,
 ) -> State:
     """Judge the candidate, given its successor and its log-likelihood."""
-    last, tried, cycle, _ = state
+    last, tried, cycle, last_move, _ = state
     step, is_finite = last.num_iters + 1, jnp.isfinite(total)
-    rounding = _TOTAL_ROUNDINGS * jnp.finfo(total.dtype).eps * (jnp.abs(total) + size)
+    scales, eps = algorithm.scales(tried, problem), jnp.finfo(total.dtype).eps
+    rounding = _TOTAL_ROUNDINGS * eps * (jnp.abs(total) + size)
+    # Rounding flattens the likelihood while the parameters still lack half their digits. A finer
+    # `tol` therefore goes on for as long as their steps shrink.
+    move = _squared_distance(following, tried, scales).astype(total.dtype)
+    is_refining = (tol < eps) & (move < last_move)
     has_risen = is_finite & (total >= last.log_likelihood - rounding)
     is_on_path = jnp.array(True)
     if algorithm.repair is not None:
         cycle, following, is_on_path = extrapolation.advance(
-            cycle, following, has_risen, algorithm.scales(tried, problem), algorithm.repair
+            cycle, following, has_risen, scales, algorithm.repair
         )
     # EM falls only where a covariance collapses. The best model so far is then the answer.
     stands = has_risen | (is_on_path & is_finite & ~jnp.asarray(algorithm.ascends(problem)))
@@ -210,10 +217,16 @@ def advance(
     span = jnp.minimum(step, 1 if algorithm.repair is None else _JUDGED_ITERS)
     gain = (total - last.history[step - span]) / jnp.maximum(span, 1)
     is_flat = (gain <= tol * size) & (gain >= -jnp.maximum(tol * size, rounding))
-    converged = is_flat & (tol > 0) & is_finite
+    converged = last.converged | (is_flat & (tol > 0) & is_finite)
     fit = Fit(tried, total, last.history.at[step].set(total), step, converged)
     is_lost = is_on_path & ~is_finite
-    return State(fit, following, cycle, converged | is_lost | (step == len(last.history) - 1))
+    finished = (converged & ~is_refining) | is_lost | (step == len(last.history) - 1)
+    return State(fit, following, cycle, move, finished)
+
+
+def _squared_distance(a: Any, b: Any, scales: Any) -> Array:
+    a, b, scales = (ravel_pytree(tree)[0] for tree in (a, b, scales))
+    return jnp.square((a - b) / scales).sum()
 
 
 def _iterate(setup: Setup, tol: Array, max_iters: int, bar: ProgressBar | None) -> Fit:

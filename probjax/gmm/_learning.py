@@ -215,7 +215,8 @@ def fit_labeled(
     model = from_partition(points, num_components, covariance, jnp.asarray(ridge))
 
     def fill_gaps() -> tuple[GMM, Array]:
-        result = run_em(set_up(model, points, ridge, Constraints(covariance)), MAX_ITERS, TOL / 10)
+        setup = set_up(model, points, ridge, Constraints(covariance))
+        result = run_em(setup, MAX_ITERS, float(jnp.finfo(x.dtype).eps) / 2)
         return result.model, result.converged
 
     model, converged = update_if(~is_complete(x), fill_gaps, (model, jnp.array(True)))

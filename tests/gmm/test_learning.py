@@ -189,8 +189,18 @@ def test_fit_labeled_with_gaps_is_a_fixed_point_of_the_reference():
     _, labels, x = problem(gaps=0.2)
     model = gmm.fit_labeled(x, labels, 3)
     assert_close(
-        model, reference.em_step(as_numpy(model), x.astype(float), np.ones(150), labels), 1e-3
+        model, reference.em_step(as_numpy(model), x.astype(float), np.ones(150), labels), 1e-6
     )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fine_tolerance_goes_on_where_the_likelihood_has_turned_flat(seed):
+    model, _, x = problem(seed, gaps=0.2)
+    fit = gmm.em(model, x, tol=1e-9)
+    assert fit.converged
+    want = reference.em_step(as_numpy(fit.model), x.astype(float), np.ones(150), np.full(150, -1))
+    # Judged by the likelihood alone, these runs would end with steps of 2e-4 or more.
+    assert_close(fit.model, want, 2e-5)
 
 
 def test_the_ridge_is_a_share_of_each_columns_variance_and_can_be_vmapped():
