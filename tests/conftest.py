@@ -1,5 +1,6 @@
 import gc
 import os
+import time
 from pathlib import Path
 
 import jax
@@ -17,9 +18,26 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
+STARTED = time.monotonic()
+# These run again, in other ways, what each module's own tests have run.
+SWEEPS = "tests/gpu/", "tests/test_contract.py"
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu-paths", action="store_true", help="take a GPU's paths on any platform")
+    parser.addoption("--minutes", type=float, help="skip the tests that would start after so long")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Against a deadline, the examples come first: they call every function."""
+    if config.getoption("--minutes") is not None:
+        items.sort(key=lambda x: (x.nodeid.startswith("tests/"), x.nodeid.startswith(SWEEPS)))
+
+
+def pytest_runtest_setup(item):
+    minutes = item.config.getoption("--minutes")
+    if minutes is not None and time.monotonic() - STARTED > 60 * minutes:
+        pytest.skip("out of time")
 
 
 @pytest.fixture(autouse=True)
